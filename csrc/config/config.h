@@ -1,0 +1,115 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// The run's settings, as plain values. A member's initialiser is its key's default, and an empty
+// optional is a key that is `auto` or unset. schema.cpp declares each key's name, limits and help.
+namespace sennit {
+
+enum class DeviceKind : std::uint8_t { automatic, cpu };
+enum class Precision : std::uint8_t { automatic, fp32, bf16 };
+enum class Recompute : std::uint8_t { none, selective, full };
+enum class RateSchedule : std::uint8_t { constant, linear, cosine, wsd };
+enum class OptimizerKind : std::uint8_t { adamw };
+
+struct RunConfig {
+  std::string dir;
+  std::int64_t seed = 1;
+  DeviceKind device = DeviceKind::automatic;
+  Precision precision = Precision::automatic;
+  std::optional<int> threads;
+};
+
+/// The model is built in Python, where each family has its own defaults.
+struct ModelConfig {
+  std::optional<std::string> family, pretrained, config;
+  std::optional<int> layers, hidden, heads, kv_heads, head_dim, ffn, vocab, max_positions;
+  std::optional<bool> tie_embeddings;
+  std::optional<double> dropout, norm_eps, rope_theta, init_std;
+  std::string args = "{}";  ///< any mapping, as JSON
+  std::vector<std::string> freeze;
+};
+
+struct DataConfig {
+  std::optional<std::string> train, validation, tokenizer;
+  int seq_len = 0;
+  bool shuffle = true;
+};
+
+struct TrainConfig {
+  std::optional<std::int64_t> steps, tokens, stop_at;
+  std::optional<double> epochs;
+  int global_batch = 0;
+  std::optional<int> micro_batch;
+  Recompute recompute = Recompute::none;
+  std::int64_t eval_every = 1000;
+  int eval_batches = 20;
+  int max_skipped_steps = 10;
+};
+
+/// A parameter takes the first group that matches its name.
+struct OptimizerGroup {
+  std::string match;
+  double lr_scale = 1;
+  std::optional<double> weight_decay;
+};
+
+struct OptimizerConfig {
+  OptimizerKind name = OptimizerKind::adamw;
+  double lr = 3e-4;
+  std::array<double, 2> betas = {0.9, 0.95};
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  double clip_grad_norm = 1;
+  std::int64_t warmup_steps = 0;
+  std::optional<double> warmup_ratio;
+  RateSchedule lr_schedule = RateSchedule::cosine;
+  std::optional<std::int64_t> decay_steps;
+  double min_lr = 0;
+  std::vector<OptimizerGroup> groups;
+};
+
+struct ParallelConfig {
+  int tensor = 1;
+  bool sequence = true;
+  int pipeline = 1;
+  int virtual_stages = 1;
+  std::string schedule = "1f1b";  ///< a built-in name, or a path that ends in .csv
+  std::vector<int> stage_layers;  ///< layers on each stage; empty balances them by cost
+  int zero = 1;
+  std::optional<int> shard_group;
+  std::optional<std::int64_t> window;  ///< bytes of gathered weights, for ZeRO 2 and 3
+};
+
+/// So many steps or so many seconds, never both. Neither means never.
+struct Interval {
+  std::int64_t steps = 0;
+  double seconds = 0;
+};
+
+struct CheckpointConfig {
+  Interval every = {.steps = 1000};
+  std::optional<int> keep = 3;  ///< empty keeps all
+};
+
+struct DebugConfig {
+  /// A seed: run instructions in a random order that the waits allow, and poison dead buffers.
+  std::optional<std::int64_t> shuffle_order;
+};
+
+struct Config {
+  RunConfig run;
+  ModelConfig model;
+  DataConfig data;
+  TrainConfig train;
+  OptimizerConfig optimizer;
+  ParallelConfig parallel;
+  CheckpointConfig checkpoint;
+  DebugConfig debug;
+};
+
+}  // namespace sennit

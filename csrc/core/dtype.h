@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
+#include "core/portable.h"
+
+namespace sennit {
+
+enum class DType : std::uint8_t { f32, bf16, f64, i32 };
+
+constexpr std::int64_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::bf16: return 2;
+    case DType::f64: return 8;
+    default: return 4;
+  }
+}
+
+constexpr std::string_view name_of(DType dtype) {
+  constexpr std::string_view names[] = {"fp32", "bf16", "fp64", "int32"};
+  return names[static_cast<int>(dtype)];
+}
+
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+SENNIT_PORTABLE float widen(BFloat16 x) {
+  const std::uint32_t bits = std::uint32_t{x.bits} << 16;
+  float wide = 0;
+  std::memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
+
+/// Rounds to nearest, ties to even. A NaN stays a NaN.
+SENNIT_PORTABLE BFloat16 narrow(float x) {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &x, sizeof bits);
+  if ((bits & 0x7fffffffU) > 0x7f800000U) return {static_cast<std::uint16_t>(bits >> 16 | 0x40U)};
+  return {static_cast<std::uint16_t>((bits + 0x7fffU + (bits >> 16 & 1U)) >> 16)};
+}
+
+}  // namespace sennit

@@ -1,0 +1,5 @@
+if(oneDNN_FOUND)
+  target_link_libraries(sennit_device PRIVATE oneDNN::dnnl)
+else()
+  target_link_libraries(sennit_device PRIVATE Eigen3::Eigen)
+endif()

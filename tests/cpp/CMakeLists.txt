@@ -1,0 +1,18 @@
+find_package(Catch2 REQUIRED)
+
+add_library(test_main STATIC main.cpp)
+target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_main PUBLIC Catch2::Catch2 Eigen3::Eigen)
+# Catch2's macros are slow to optimise; the code under test is optimised in its own library.
+target_compile_options(test_main PUBLIC -O0)
+
+# One program for each folder, which tests the library of the same name.
+foreach(name core config graph schedule program device comm storage data checkpoint runtime)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  if(sources)
+    add_executable(test_${name} ${sources})
+    target_link_libraries(test_${name} PRIVATE test_main sennit_${name})
+    add_test(NAME ${name} COMMAND test_${name})
+    include(${name}/extra.cmake OPTIONAL)
+  endif()
+endforeach()
