@@ -1,0 +1,16 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "config/load.h"
+
+namespace py = pybind11;
+
+namespace sennit::bindings {
+
+void bind_config(py::module_& module) {
+  py::class_<Config>(module, "Config").def("to_yaml", &to_yaml).def("to_json", &to_json);
+  module.def("load_config", &load_config, py::arg("path"), py::arg("overrides"));
+  module.def("config_reference", &config_reference);
+}
+
+}  // namespace sennit::bindings

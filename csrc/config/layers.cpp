@@ -1,0 +1,197 @@
+#include "config/layers.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <memory>
+
+#include "config/schema.h"
+#include "config/yaml.h"
+#include "core/arithmetic.h"
+
+namespace sennit::config {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kMostFileBytes = kMiB, kMostDots = 16;
+
+template <class Names>
+bool contains(const Names& names, std::string_view name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+/// An explicit null, which restores a key's default.
+bool is_reset(const Value& value) { return value.is_null() && !value.text.empty(); }
+
+std::string read_text(const fs::path& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"),
+                                                             std::fclose);
+  std::string text(kMostFileBytes + 1, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) throw Refusal(std::strerror(errno));
+  if (text.size() > kMostFileBytes) refuse("it is over 1 MiB, so it is not a config");
+  return text;
+}
+
+/// Lays `upper` over `lower`, entry by entry where both are mappings.
+void overlay(Value& lower, const Value& upper) {
+  if (lower.is_mapping() && upper.is_mapping()) {
+    for (const Value& item : upper.items) overlay(lower[item.name], item);
+    return;
+  }
+  std::string name = std::move(lower.name);
+  lower = upper;
+  lower.name = std::move(name);
+}
+
+class Merger {
+ public:
+  explicit Merger(Problems& problems) : problems_(problems) {
+    for (const Key& key : schema()) {
+      const std::string section = key.name.substr(0, key.name.find('.'));
+      if (!contains(names_, section)) names_.push_back(section);
+      names_.push_back(key.name);
+    }
+    names_.emplace_back("extends");
+  }
+
+  std::optional<Value> result() const {
+    return is_complete_ ? std::optional(merged_) : std::nullopt;
+  }
+
+  /// `cited_at` is the place of the `extends` that names the file, if one does.
+  void add_file(const fs::path& path, const std::optional<std::string>& cited_at) {
+    std::string text;
+    try {
+      text = read_text(path);
+    } catch (const Refusal& refusal) {
+      const std::string what = cited_at ? path.string() + ", which this extends" : "the config";
+      return give_up(cited_at.value_or(path),
+                     fmt::format("cannot read {}: {}", what, refusal.what()));
+    }
+    for (const fs::path& open : chain_) {
+      std::error_code ignored;
+      if (fs::equivalent(open, path, ignored)) {
+        return give_up(*cited_at, fmt::format("extends leads back to {}", path.string()));
+      }
+    }
+    std::optional<Value> root = parse_yaml(text, path, Origin::file, problems_);
+    if (!root) return give_up();
+    if (!root->is_mapping() && !root->is_null()) {
+      return give_up(root->place,
+                     "a config is a mapping of sections such as model, data and train");
+    }
+    if (const Value* base = root->find("extends")) add_base(path, *base);
+    Value layer;
+    for (const Value& item : root->items) {
+      if (item.name != "extends") flatten(item.name, item, layer);
+    }
+    if (cited_at) std::erase_if(layer.items, [](const Value& v) { return v.name == "run.dir"; });
+    apply(layer);
+  }
+
+  void add_override(std::string_view text) {
+    const std::string place = fmt::format("override '{}'", excerpt(text));
+    const std::size_t equals = text.find('=');
+    if (equals == 0 || equals == std::string_view::npos) {
+      return problems_.add(place, "write it as key=value, such as optimizer.lr=3e-4");
+    }
+    const std::string name(text.substr(0, equals));
+    if (name == "extends") return problems_.add(place, "extends belongs in a config file");
+    auto value = parse_yaml(text.substr(equals + 1), place, Origin::argument, problems_);
+    if (!value) return give_up();
+    value->place = place;
+    Value layer;
+    flatten(name, *value, layer);
+    apply(layer);
+  }
+
+ private:
+  void give_up() { is_complete_ = false; }
+  void give_up(std::string_view place, std::string_view message) {
+    problems_.add(place, message);
+    give_up();
+  }
+
+  void add_base(const fs::path& path, const Value& base) {
+    if (is_reset(base)) return;
+    std::string relative;
+    Path::read(base, relative, {"extends", "the path of one config", problems_});
+    if (relative.empty()) return give_up();
+    chain_.push_back(path);
+    add_file(path.parent_path() / relative, base.place);
+    chain_.pop_back();
+  }
+
+  /// Files each value at or under `name` in `layer`, by its dotted key.
+  void flatten(const std::string& name, const Value& value, Value& layer) {
+    const std::size_t last_dot = name.rfind('.');
+    const bool is_known = contains(names_, name);
+    if (name.starts_with(std::string(kOpenKey) + '.') &&
+        std::count(name.begin(), name.end(), '.') <= kMostDots) {
+      Value parent{.place = value.place};
+      overlay(parent[name.substr(last_dot + 1)], value);
+      flatten(name.substr(0, last_dot), parent, layer);
+    } else if (!is_known) {
+      reject_unknown(name, value, names_, problems_);
+    } else if (last_dot == std::string::npos) {
+      flatten_section(name, value, layer);
+    } else if (const Value* first = layer.find(name); first != nullptr && name != kOpenKey) {
+      problems_.add(value.place,
+                    fmt::format("{} is also given at {}; keep one", name, first->place));
+    } else {
+      overlay(layer[name], value);
+    }
+  }
+
+  void flatten_section(const std::string& name, const Value& value, Value& layer) {
+    if (value.is_mapping()) {
+      for (const Value& item : value.items) flatten(name + '.' + item.name, item, layer);
+    } else if (is_reset(value)) {
+      for (const std::string& key : names_) {
+        if (key.starts_with(name + '.')) flatten(key, value, layer);
+      }
+    } else if (!value.is_null()) {
+      Site{name, "keys, each on an indented line as `key: value`", problems_}.reject(value);
+    }
+  }
+
+  void apply(const Value& layer) {
+    const auto unset = [&](const std::string& name) {
+      std::erase_if(merged_.items, [&](const Value& item) { return item.name == name; });
+    };
+    for (const Value& item : layer.items) {
+      for (const std::vector<std::string>& set : rivals()) {
+        if (!is_reset(item) && contains(set, item.name))
+          std::for_each(set.begin(), set.end(), unset);
+      }
+    }
+    for (const Value& item : layer.items) {
+      if (is_reset(item)) {
+        unset(item.name);
+      } else {
+        overlay(merged_[item.name], item);
+      }
+    }
+  }
+
+  Problems& problems_;
+  std::vector<std::string> names_;  ///< of sections and keys
+  std::vector<fs::path> chain_;     ///< the files whose bases are being read
+  Value merged_;
+  bool is_complete_ = true;
+};
+
+}  // namespace
+
+std::optional<Value> merge_layers(const std::optional<std::string>& path,
+                                  const std::vector<std::string>& overrides, Problems& problems) {
+  Merger merger(problems);
+  if (path) merger.add_file(*path, std::nullopt);
+  for (const std::string& text : overrides) merger.add_override(text);
+  return merger.result();
+}
+
+}  // namespace sennit::config

@@ -1,0 +1,131 @@
+#include "config/load.h"
+
+#include "config/layers.h"
+#include "config/schema.h"
+#include "core/error.h"
+
+namespace sennit {
+namespace {
+
+using namespace config;
+
+std::string default_run_dir(const std::optional<std::string>& path) {
+  if (!path) return "runs/default";
+  const std::string file = path->substr(path->rfind('/') + 1);
+  const std::size_t dot = file.rfind('.');
+  return "runs/" + file.substr(0, dot == 0 ? file.size() : dot);
+}
+
+/// Reads the merged settings into a config, and checks the rules between its keys.
+class Reader {
+ public:
+  Reader(const Value& settings, const std::optional<std::string>& path, Problems& problems)
+      : settings_(settings), source_(path.value_or("the config")), problems_(problems) {
+    config_.run.dir = default_run_dir(path);
+  }
+
+  Config read() {
+    for (const Value& value : settings_.items) {
+      const Key& key = find_key(value.name);
+      const std::size_t before = problems_.count();
+      key.read(value, config_, {key.name, key.takes, problems_});
+      if (problems_.count() > before) unreadable_.push_back(key.name);
+    }
+    check_presence();
+    check_rules();
+    return config_;
+  }
+
+ private:
+  static const Key& find_key(std::string_view name) {
+    for (const Key& key : schema()) {
+      if (key.name == name) return key;
+    }
+    fail("internal error: {} is not in the schema", name);
+  }
+
+  bool has(std::string_view name) const { return settings_.find(name) != nullptr; }
+
+  /// Reports a broken rule at the first of its keys that was set. A key that could not be read has
+  /// been reported already, and breaks no rules.
+  void broken(std::initializer_list<std::string_view> keys, const std::string& message) {
+    const Value* culprit = nullptr;
+    for (const std::string_view name : keys) {
+      if (std::find(unreadable_.begin(), unreadable_.end(), name) != unreadable_.end()) return;
+      if (culprit == nullptr) culprit = settings_.find(name);
+    }
+    problems_.add(culprit != nullptr ? culprit->place : source_, message);
+  }
+
+  void check_presence() {
+    for (const std::string_view name : kRequiredKeys) {
+      if (!has(name)) broken({}, fmt::format("{} is required: {}", name, find_key(name).takes));
+    }
+    if (!has("train.steps") && !has("train.tokens") && !has("train.epochs")) {
+      broken({}, "one of train.steps, train.tokens and train.epochs is required");
+    }
+    for (const std::vector<std::string>& set : rivals()) {
+      const std::string* first = nullptr;
+      for (const std::string& name : set) {
+        if (!has(name) || is_default(find_key(name))) continue;
+        if (first != nullptr) {
+          broken({name, *first}, fmt::format("{} and {} are both set; keep one", *first, name));
+        }
+        first = &name;
+      }
+    }
+  }
+
+  bool is_default(const Key& key) const {
+    return to_text(key.write(config_), Syntax::json) == to_text(key.write({}), Syntax::json);
+  }
+
+  void check_rules() {
+    const TrainConfig& train = config_.train;
+    if (train.micro_batch > 0 && train.global_batch % *train.micro_batch != 0) {
+      broken({"train.micro_batch", "train.global_batch"},
+             fmt::format("train.micro_batch is {}, but must divide train.global_batch, which is {}",
+                         *train.micro_batch, train.global_batch));
+    }
+    const OptimizerConfig& optimizer = config_.optimizer;
+    if (optimizer.min_lr > optimizer.lr) {
+      broken({"optimizer.min_lr", "optimizer.lr"},
+             fmt::format("optimizer.min_lr is {}, but must not exceed optimizer.lr, which is {}",
+                         optimizer.min_lr, optimizer.lr));
+    }
+    const bool is_wsd = optimizer.lr_schedule == RateSchedule::wsd;
+    if (is_wsd != optimizer.decay_steps.has_value()) {
+      broken({"optimizer.decay_steps", "optimizer.lr_schedule"},
+             is_wsd ? "optimizer.lr_schedule is wsd, which needs optimizer.decay_steps"
+                    : "optimizer.decay_steps applies only where optimizer.lr_schedule is wsd; "
+                      "remove it, or set it to null");
+    }
+    if (is_wsd && train.steps && optimizer.decay_steps > train.steps) {
+      broken(
+          {"optimizer.decay_steps", "train.steps"},
+          fmt::format("optimizer.decay_steps is {}, but must not exceed train.steps, which is {}",
+                      *optimizer.decay_steps, *train.steps));
+    }
+  }
+
+  const Value& settings_;
+  std::string source_;
+  Problems& problems_;
+  Config config_;
+  std::vector<std::string> unreadable_;
+};
+
+}  // namespace
+
+Config load_config(const std::optional<std::string>& path,
+                   const std::vector<std::string>& overrides) {
+  Problems problems;
+  Config config;
+  if (const std::optional<Value> settings = merge_layers(path, overrides, problems)) {
+    config = Reader(*settings, path, problems).read();
+  }
+  problems.refuse_if_any();
+  return config;
+}
+
+}  // namespace sennit

@@ -1,0 +1,206 @@
+#include "config/schema.h"
+
+namespace sennit::config {
+namespace {
+
+constexpr Integer kCount{1}, kCountOrZero{0};
+constexpr Integer kLong{1, std::int64_t{1} << 53}, kLongOrZero{0, kLong.max};
+constexpr Integer kSeed{0, std::numeric_limits<std::int64_t>::max()};
+constexpr Number kPositive{Number::Range::positive}, kNonNegative{Number::Range::non_negative};
+constexpr Number kBelowOne{Number::Range::below_one}, kUpToOne{Number::Range::up_to_one};
+
+template <class Owner, class T, class Type>
+Field<Owner> key(const char* name, T Owner::*member, const Type& type, const char* help) {
+  return {name, type.takes(), help,
+          [=](const Value& value, Owner& owner, const Site& site) {
+            type.read(value, owner.*member, site);
+          },
+          [=](const Owner& owner) { return type.write(owner.*member); }};
+}
+
+template <class Section>
+void add_section(std::vector<Key>& keys, const std::string& name, Section Config::*section,
+                 const std::vector<Field<Section>>& fields) {
+  for (const Field<Section>& field : fields) {
+    keys.push_back({name + '.' + field.name, field.takes, field.help,
+                    [=](const Value& value, Config& config, const Site& site) {
+                      field.read(value, config.*section, site);
+                    },
+                    [=](const Config& config) { return field.write(config.*section); }});
+  }
+}
+
+std::vector<Field<RunConfig>> run_keys() {
+  using C = RunConfig;
+  return {
+      key("dir", &C::dir, Path{},
+          "Holds the checkpoints and metrics. `runs/<config's name>` unless set; never inherited."),
+      key("seed", &C::seed, kSeed, "Decides initial weights, dropout masks and sample order."),
+      key("device", &C::device, Choice{{"auto", "cpu"}}, "The back end."),
+      key("precision", &C::precision, Choice{{"auto", "fp32", "bf16"}},
+          "`bf16` keeps fp32 master weights. `auto` is `fp32` on a CPU."),
+      key("threads", &C::threads, Optional{Integer{1, 4096}, "auto"},
+          "For each rank. `auto` shares the usable cores among a machine's ranks."),
+  };
+}
+
+std::vector<Field<ModelConfig>> model_keys() {
+  using C = ModelConfig;
+  const Optional hub{Path{"a hub name or a folder"}};
+  return {
+      key("family", &C::family, Optional{Path{"a family's name, or file.py:Class"}},
+          "Builds a model of the shape below. Each family has its usual defaults."),
+      key("pretrained", &C::pretrained, hub,
+          "Takes family, shape, weights and tokenizer from a Hugging Face model."),
+      key("config", &C::config, hub, "The same, without the weights."),
+      key("layers", &C::layers, Optional{kCount}, "Transformer layers."),
+      key("hidden", &C::hidden, Optional{kCount}, "Width of the residual stream."),
+      key("heads", &C::heads, Optional{kCount}, "Query heads."),
+      key("kv_heads", &C::kv_heads, Optional{kCount}, "Key and value heads."),
+      key("head_dim", &C::head_dim, Optional{kCount}, "Width of a head."),
+      key("ffn", &C::ffn, Optional{kCount}, "Inner width of the feed-forward network."),
+      key("vocab", &C::vocab, Optional{kCount}, "Rows of the embedding."),
+      key("max_positions", &C::max_positions, Optional{kCount},
+          "The longest sequence. `data.seq_len` unless set."),
+      key("tie_embeddings", &C::tie_embeddings, Optional{Boolean{}},
+          "Whether the head shares the embedding's weight."),
+      key("dropout", &C::dropout, Optional{kBelowOne}, "The share of activations dropped."),
+      key("norm_eps", &C::norm_eps, Optional{kPositive}, "Added to the variance in each norm."),
+      key("rope_theta", &C::rope_theta, Optional{kPositive}, "Base of the rotary frequencies."),
+      key("init_std", &C::init_std, Optional{kPositive}, "Standard deviation of initial weights."),
+      key("args", &C::args, Mapping{}, "Passed to a model of one's own."),
+      key("freeze", &C::freeze, List{Pattern{}}, "Parameters that are not trained."),
+  };
+}
+
+std::vector<Field<DataConfig>> data_keys() {
+  using C = DataConfig;
+  const Optional tokens{Path{"a token file's prefix"}};
+  return {
+      key("train", &C::train, tokens, "What to train on, as `sennit prepare` writes it."),
+      key("validation", &C::validation, tokens, "What to measure the validation loss on."),
+      key("tokenizer", &C::tokenizer,
+          Optional{Path{"bytes, a hub name, a folder or a tokenizer.json"}},
+          "For data that does not name its own."),
+      key("seq_len", &C::seq_len, kCount, "Tokens in a sample."),
+      key("shuffle", &C::shuffle, Boolean{}, "Whether each epoch has its own random order."),
+  };
+}
+
+std::vector<Field<TrainConfig>> train_keys() {
+  using C = TrainConfig;
+  return {
+      key("steps", &C::steps, Optional{kLong}, "The run's length in optimizer steps."),
+      key("tokens", &C::tokens, Optional{kLong}, "The run's length in tokens."),
+      key("epochs", &C::epochs, Optional{kPositive}, "The run's length in passes over the data."),
+      key("global_batch", &C::global_batch, kCount, "Samples in a step, over all ranks."),
+      key("micro_batch", &C::micro_batch, Optional{kCount, "auto"},
+          "Samples in one forward pass. It divides each replica's share of the batch."),
+      key("recompute", &C::recompute, Choice{{"none", "selective", "full"}},
+          "Which activations are computed again in the backward pass instead of kept."),
+      key("eval_every", &C::eval_every, kLongOrZero, "Steps between validations. 0 is never."),
+      key("eval_batches", &C::eval_batches, kCount, "Global batches in a validation."),
+      key("max_skipped_steps", &C::max_skipped_steps, kCountOrZero,
+          "Steps in a row that may be skipped for a non-finite gradient. Then the run fails."),
+      key("stop_at", &C::stop_at, Optional{kLong},
+          "Save and leave after this step, with the rate schedule unchanged."),
+  };
+}
+
+std::vector<Field<OptimizerConfig>> optimizer_keys() {
+  using C = OptimizerConfig;
+  const Record<OptimizerGroup> group{{
+      key("match", &OptimizerGroup::match, Pattern{}, ""),
+      key("lr_scale", &OptimizerGroup::lr_scale, kNonNegative, ""),
+      key("weight_decay", &OptimizerGroup::weight_decay, Optional{kNonNegative}, ""),
+  }};
+  return {
+      key("name", &C::name, Choice{{"adamw"}}, "The update rule."),
+      key("lr", &C::lr, kNonNegative, "The peak learning rate."),
+      key("betas", &C::betas, List{kBelowOne, "a list of two"}, "Decay rates of the moments."),
+      key("eps", &C::eps, kPositive, "Added to the root of the second moment."),
+      key("weight_decay", &C::weight_decay, kNonNegative,
+          "Applies to parameters of two or more dimensions."),
+      key("clip_grad_norm", &C::clip_grad_norm, kNonNegative,
+          "Gradients are scaled by `min(1, this / (norm + 1e-6))`. 0 turns it off."),
+      key("warmup_steps", &C::warmup_steps, kLongOrZero,
+          "Step `s` up to this one runs at `lr * s / warmup_steps`."),
+      key("warmup_ratio", &C::warmup_ratio, Optional{kUpToOne},
+          "The warm-up as a share of the run."),
+      key("lr_schedule", &C::lr_schedule, Choice{{"constant", "linear", "cosine", "wsd"}},
+          "The rate after the warm-up. `wsd` holds it until the last `decay_steps`."),
+      key("decay_steps", &C::decay_steps, Optional{kLong}, "The length of `wsd`'s decay."),
+      key("min_lr", &C::min_lr, kNonNegative, "The rate at which the decay ends."),
+      key("groups", &C::groups, List{group},
+          "A parameter takes the first group whose pattern matches its name."),
+  };
+}
+
+std::vector<Field<ParallelConfig>> parallel_keys() {
+  using C = ParallelConfig;
+  const Choice schedules{
+      {"gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble", "zero-bubble-v"}};
+  return {
+      key("tensor", &C::tensor, kCount, "Ranks that split each layer's weights."),
+      key("sequence", &C::sequence, Boolean{}, "Sequence parallelism, where `tensor` is above 1."),
+      key("pipeline", &C::pipeline, kCount,
+          "Ranks that split the layers. The data-parallel size is `ranks / (tensor * pipeline)`."),
+      key("virtual_stages", &C::virtual_stages, kCount, "Stages on each pipeline rank."),
+      key("schedule", &C::schedule, ChoiceOrFile{schedules, ".csv"},
+          "The order of each pipeline rank's work."),
+      key("stage_layers", &C::stage_layers, List{kCountOrZero},
+          "Layers on each stage. Empty balances the stages by cost."),
+      key("zero", &C::zero, Integer{0, 3},
+          "What the replicas shard: 1 the optimizer state, 2 gradients too, 3 weights too."),
+      key("shard_group", &C::shard_group, Optional{kCount},
+          "Shard over this many ranks, and replicate across the groups."),
+      key("window", &C::window, Optional{Size{}, "auto"},
+          "Memory for gathered weights, under ZeRO 2 and 3."),
+  };
+}
+
+std::vector<Field<CheckpointConfig>> checkpoint_keys() {
+  using C = CheckpointConfig;
+  return {
+      key("every", &C::every, StepsOrDuration{},
+          "How often to save, besides at the end or a stop. 0 saves nothing at all."),
+      key("keep", &C::keep, Optional{kCount, "all"}, "How many of the newest to keep."),
+  };
+}
+
+std::vector<Field<DebugConfig>> debug_keys() {
+  return {
+      key("shuffle_order", &DebugConfig::shuffle_order, Optional{kSeed},
+          "A seed. Runs instructions in a random order that their waits allow, and poisons dead "
+          "buffers. Results must not change."),
+  };
+}
+
+}  // namespace
+
+const std::vector<Key>& schema() {
+  static const std::vector<Key> kKeys = [] {
+    std::vector<Key> keys;
+    add_section(keys, "run", &Config::run, run_keys());
+    add_section(keys, "model", &Config::model, model_keys());
+    add_section(keys, "data", &Config::data, data_keys());
+    add_section(keys, "train", &Config::train, train_keys());
+    add_section(keys, "optimizer", &Config::optimizer, optimizer_keys());
+    add_section(keys, "parallel", &Config::parallel, parallel_keys());
+    add_section(keys, "checkpoint", &Config::checkpoint, checkpoint_keys());
+    add_section(keys, "debug", &Config::debug, debug_keys());
+    return keys;
+  }();
+  return kKeys;
+}
+
+const std::vector<std::vector<std::string>>& rivals() {
+  static const std::vector<std::vector<std::string>> kRivals = {
+      {"model.family", "model.pretrained", "model.config"},
+      {"train.steps", "train.tokens", "train.epochs"},
+      {"optimizer.warmup_steps", "optimizer.warmup_ratio"},
+  };
+  return kRivals;
+}
+
+}  // namespace sennit::config

@@ -1,0 +1,224 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "config/config.h"
+#include "config/value.h"
+
+// The types of keys. Each says in words what it `takes`, can `read` a value into a member, and can
+// `write` the member as a value that reads back the same.
+namespace sennit::config {
+
+/// The key being read, and where its problems go.
+struct Site {
+  std::string name;
+  std::string takes;
+  Problems& problems;
+
+  /// Says that `value` is not what the key takes.
+  void reject(const Value& value, std::string_view hint = {}) const;
+};
+
+struct Integer {
+  std::int64_t min = 1, max = std::numeric_limits<int>::max();
+
+  std::string takes() const;
+  void read(const Value& value, std::int64_t& member, const Site& site) const;
+  void read(const Value& value, int& member, const Site& site) const;
+  static Value write(std::int64_t member);
+};
+
+struct Number {
+  enum class Range : std::uint8_t { positive, non_negative, below_one, up_to_one };
+  Range range;
+
+  std::string takes() const;
+  void read(const Value& value, double& member, const Site& site) const;
+  static Value write(double member);
+};
+
+struct Boolean {
+  static std::string takes() { return "true or false"; }
+  static void read(const Value& value, bool& member, const Site& site);
+  static Value write(bool member);
+};
+
+struct Pattern {
+  static std::string takes() { return "a name pattern"; }
+  static void read(const Value& value, std::string& member, const Site& site);
+  static Value write(const std::string& member);
+};
+
+/// Text in which ${VARIABLES} are expanded.
+struct Path {
+  std::string meaning = "a path";
+
+  std::string takes() const { return meaning; }
+  static void read(const Value& value, std::string& member, const Site& site);
+  static Value write(const std::string& member);
+};
+
+struct Size {
+  static std::string takes() { return "a size such as 512MB or 4GiB"; }
+  static void read(const Value& value, std::int64_t& member, const Site& site);
+  static Value write(std::int64_t member) { return Integer::write(member); }
+};
+
+struct StepsOrDuration {
+  static std::string takes() { return "a number of steps, or a duration such as 30s, 10min or 2h"; }
+  static void read(const Value& value, Interval& member, const Site& site);
+  static Value write(const Interval& member);
+};
+
+/// Any mapping, kept as JSON.
+struct Mapping {
+  static std::string takes() { return "a mapping"; }
+  static void read(const Value& value, std::string& member, const Site& site);
+  static Value write(const std::string& member);
+};
+
+/// An enumeration, whose `names` are in the order of its values.
+struct Choice {
+  std::vector<std::string> names;
+
+  std::string takes() const;
+  std::optional<std::size_t> find(const Value& value, const Site& site) const;
+  Value name(std::size_t index) const;
+
+  template <class Enum>
+  void read(const Value& value, Enum& member, const Site& site) const {
+    if (const auto index = find(value, site)) member = static_cast<Enum>(*index);
+  }
+  template <class Enum>
+  Value write(Enum member) const {
+    return name(static_cast<std::size_t>(member));
+  }
+};
+
+struct ChoiceOrFile {
+  Choice choice;
+  std::string extension;
+
+  std::string takes() const;
+  void read(const Value& value, std::string& member, const Site& site) const;
+  static Value write(const std::string& member) { return Path::write(member); }
+};
+
+/// Whether `value` is the given word, in any case.
+bool is_word(const Value& value, std::string_view word);
+/// `auto` is a null, and other words are text.
+Value write_word(const std::string& word);
+
+/// A member that may be empty, for which users may have a `word` such as auto.
+template <class Type>
+struct Optional {
+  Type type;
+  std::string word = {};
+
+  std::string takes() const { return word.empty() ? type.takes() : type.takes() + ", or " + word; }
+
+  template <class T>
+  void read(const Value& value, std::optional<T>& member, const Site& site) const {
+    member.reset();
+    if (word.empty() || !is_word(value, word)) type.read(value, member.emplace(), site);
+  }
+  template <class T>
+  Value write(const std::optional<T>& member) const {
+    return member ? type.write(*member) : write_word(word);
+  }
+};
+template <class Type, class... Word>
+Optional(Type, Word...) -> Optional<Type>;
+
+/// Any number of items for a vector, and exactly its size for an array.
+template <class Type>
+struct List {
+  Type type;
+  std::string shape = "a list";
+
+  std::string takes() const { return shape + ", each " + type.takes(); }
+
+  template <class Items>
+  void read(const Value& value, Items& member, const Site& site) const {
+    if constexpr (requires { member.resize(0); }) member.resize(value.items.size());
+    if (value.kind != Value::Kind::list || value.items.size() != member.size()) {
+      site.reject(value, value.is_scalar() ? "write it in [brackets]" : "");
+      return;
+    }
+    for (std::size_t i = 0; i < member.size(); ++i) {
+      const std::string name = site.name + '[' + std::to_string(i) + ']';
+      type.read(value.items[i], member[i], {name, type.takes(), site.problems});
+    }
+  }
+  template <class Items>
+  Value write(const Items& member) const {
+    Value list{.kind = Value::Kind::list};
+    for (const auto& item : member) list.items.push_back(type.write(item));
+    return list;
+  }
+};
+template <class Type, class... Shape>
+List(Type, Shape...) -> List<Type>;
+
+/// One key of an `Owner`.
+template <class Owner>
+struct Field {
+  std::string name, takes, help;
+  std::function<void(const Value&, Owner&, const Site&)> read;
+  std::function<Value(const Owner&)> write;
+};
+
+/// Says that `name` is not a key, and which of `names` is nearest.
+void reject_unknown(const std::string& name, const Value& value,
+                    const std::vector<std::string>& names, Problems& problems);
+
+/// A mapping of known keys, of which the first is required.
+template <class Owner>
+struct Record {
+  std::vector<Field<Owner>> fields;
+
+  std::string takes() const {
+    std::string names;
+    for (const Field<Owner>& field : fields) names += (names.empty() ? "" : ", ") + field.name;
+    return "a mapping {" + names + "}";
+  }
+
+  void read(const Value& value, Owner& member, const Site& site) const {
+    if (!value.is_mapping()) return site.reject(value);
+    std::vector<std::string> names;
+    for (const Field<Owner>& field : fields) {
+      names.push_back(site.name + '.' + field.name);
+      const Value* item = value.find(field.name);
+      if (item != nullptr && !is_word(*item, "null")) {
+        field.read(*item, member, {names.back(), field.takes, site.problems});
+      } else if (names.size() == 1) {
+        site.problems.add(value.place, names.back() + " is required: " + field.takes);
+      }
+    }
+    for (const Value& item : value.items) {
+      const std::string name = site.name + '.' + item.name;
+      if (std::find(names.begin(), names.end(), name) == names.end()) {
+        reject_unknown(name, item, names, site.problems);
+      }
+    }
+  }
+
+  Value write(const Owner& member) const {
+    Value mapping{.kind = Value::Kind::mapping};
+    for (const Field<Owner>& field : fields) {
+      mapping.items.push_back(field.write(member));
+      mapping.items.back().name = field.name;
+    }
+    return mapping;
+  }
+};
+
+}  // namespace sennit::config
