@@ -34,6 +34,9 @@ struct ScheduleSize {
   int ranks = 1, virtual_stages = 1, micro_batches = 1;
 };
 
+/// The limit on stages times micro-batches.
+inline constexpr int kMostForwardActions = 1 << 24;
+
 /// A built-in schedule, for any number of micro-batches. Refuses a size that it does not have.
 Schedule make_schedule(std::string_view name, ScheduleSize size);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -19,5 +20,15 @@ using Timeline = std::vector<std::vector<Range>>;
 
 /// Refuses a schedule that deadlocks, naming the entry at which each rank stands.
 Timeline simulate(const Schedule& schedule, std::span<const StageCost> costs);
+
+/// An entry that its rank never gets past.
+struct Stall {
+  int rank = 0;
+  std::size_t entry = 0;
+  Action awaited;
+};
+
+/// One for each rank that does not finish: none, unless the schedule deadlocks.
+std::vector<Stall> stalls_of(const Schedule& schedule);
 
 }  // namespace sennit
