@@ -1,0 +1,51 @@
+#include "comm/mpi/launcher.h"
+
+#include <charconv>
+#include <string_view>
+
+#include "core/error.h"
+
+namespace sennit {
+namespace {
+
+constexpr std::string_view kRemedy =
+    "start the job with `srun --mpi=pmix` (see `srun --mpi=list`), or with the mpirun of the MPI "
+    "library that Sennit was built with";
+
+int task_count(const char* name, std::string_view text) {
+  int tasks = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), tasks);
+  if (error != std::errc{} || end != text.end() || tasks < 1) {
+    refuse("{} is '{}', which is not a number of tasks; unset it, or {}", name, text, kRemedy);
+  }
+  return tasks;
+}
+
+}  // namespace
+
+std::optional<Launch> find_launch(const std::function<const char*(const char*)>& variable) {
+  const bool joinable = variable("PMIX_RANK") || variable("PMI_RANK");
+  // mpirun comes first: within an allocation, Slurm's count is that of mpirun's own daemons.
+  // SLURM_NTASKS is no sign of srun, since a batch script has it too.
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const char* text = variable(name);
+    if (!text) continue;
+    const int tasks = task_count(name, text);
+    if (tasks == 1) return std::nullopt;
+    if (!joinable) {
+      refuse("{} tasks were started ({}), with no way for MPI to join them; {}", tasks, name,
+             kRemedy);
+    }
+    return Launch{name, tasks};
+  }
+  return joinable ? std::optional(Launch{}) : std::nullopt;
+}
+
+void check_world_size(const Launch& launch, int world_size) {
+  if (launch.tasks != 0 && launch.tasks != world_size) {
+    refuse("{} tasks were started ({}), but MPI joined {}; {}", launch.tasks, launch.variable,
+           world_size, kRemedy);
+  }
+}
+
+}  // namespace sennit

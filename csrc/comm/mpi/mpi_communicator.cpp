@@ -1,0 +1,76 @@
+#include "comm/mpi/mpi_communicator.h"
+
+#include "core/error.h"
+
+namespace sennit {
+namespace {
+
+using Transfer = Communicator::Transfer;
+
+Transfer on_host(std::function<void()> work) {
+  return std::make_unique<HostOperation>(std::move(work));
+}
+
+/// An operation that calls `sum` with `from` and `to` as pointers to `dtype`.
+template <class Sum>
+Transfer typed(DType dtype, const void* from, void* to, Sum sum) {
+  const auto as = [&]<class T>(T /*zero*/) {
+    return on_host([=] { sum(static_cast<const T*>(from), static_cast<T*>(to)); });
+  };
+  switch (dtype) {
+    case DType::f32: return as(float{});
+    case DType::bf16: return as(BFloat16{});
+    case DType::f64: return as(double{});
+    case DType::i32: return as(std::int32_t{});
+  }
+  fail("internal error: no sum for dtype {}", static_cast<int>(dtype));
+}
+
+class MpiCommunicator final : public Communicator {
+ public:
+  explicit MpiCommunicator(Team team) : team_(std::move(team)) {}
+
+  Transfer all_gather(const void* part, void* whole, std::int64_t part_count,
+                      DType dtype) override {
+    return on_host([=, this] { team_.all_gather(part, whole, part_count * size_of(dtype)); });
+  }
+
+  Transfer reduce_scatter(const void* whole, void* part, std::int64_t part_count,
+                          DType dtype) override {
+    return typed(dtype, whole, part, [=, this](auto* terms, auto* sum) {
+      team_.reduce_scatter(terms, sum, part_count);
+    });
+  }
+
+  Transfer all_reduce(const void* from, void* to, std::int64_t count, DType dtype) override {
+    return typed(dtype, from, to,
+                 [=, this](auto* terms, auto* sum) { team_.all_reduce(terms, sum, count); });
+  }
+
+  Transfer send(const void* from, std::int64_t count, DType dtype, int peer) override {
+    check_peer(peer);
+    return on_host(
+        [=, this] { team_.send(from, count * size_of(dtype), peer, /*synchronous=*/true); });
+  }
+
+  Transfer receive(void* to, std::int64_t count, DType dtype, int peer) override {
+    check_peer(peer);
+    return on_host([=, this] { team_.receive(to, count * size_of(dtype), peer); });
+  }
+
+ private:
+  void check_peer(int peer) const {
+    expect(peer >= 0 && peer < team_.size() && peer != team_.self(),
+           "a transfer's peer is another member of its team");
+  }
+
+  Team team_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_mpi_communicator(Team team) {
+  return std::make_unique<MpiCommunicator>(std::move(team));
+}
+
+}  // namespace sennit

@@ -1,0 +1,206 @@
+#include "comm/mpi/mpi_world.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "comm/mpi/launcher.h"
+#include "comm/mpi/mpi_communicator.h"
+#include "comm/mpi/transport.h"
+#include "comm/world.h"
+#include "core/error.h"
+
+namespace sennit {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a rank that exits with a failure waits for the others to exit too.
+constexpr auto kExitPatience = 10s;
+constexpr int kHostTag = 0;
+
+struct Place {
+  int rank = 0, size = 0;
+};
+
+Place place_in(MPI_Comm comm) {
+  Place place;
+  check_mpi(MPI_Comm_rank(comm, &place.rank), "give this process's rank");
+  check_mpi(MPI_Comm_size(comm, &place.size), "count the ranks");
+  return place;
+}
+
+Place place_on_host(MPI_Comm comm) {
+  MPI_Comm host = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host),
+            "find the ranks of this host");
+  const Place place = place_in(host);
+  check_mpi(MPI_Comm_free(&host), "free a communicator");
+  return place;
+}
+
+int largest_tag() {
+  int* value = nullptr;
+  int found = 0;
+  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&value), &found),
+            "give its largest tag");
+  expect(found != 0, "MPI has a largest tag");
+  return *value;
+}
+
+std::vector<Peer> host_channel_peers(int size) {
+  std::vector<Peer> peers(size);
+  for (int rank = 0; rank < size; ++rank) peers[rank] = {rank, kHostTag};
+  return peers;
+}
+
+class MpiWorld final : public World {
+ public:
+  explicit MpiWorld(MPI_Comm comm)
+      : comm_(comm),
+        job_(place_in(comm)),
+        host_(place_on_host(comm)),
+        transport_(comm),
+        channel_(transport_, host_channel_peers(job_.size), job_.rank, {}),
+        last_tags_(job_.size, kHostTag) {}
+
+  int rank() const override { return job_.rank; }
+  int size() const override { return job_.size; }
+  int local_rank() const override { return host_.rank; }
+  int local_size() const override { return host_.size; }
+
+  std::unique_ptr<Communicator> connect(std::span<const int> ranks) override {
+    return connect(ranks, {});
+  }
+
+  /// Any two ranks make the teams that they share in the same order, so by counting them they agree
+  /// on a tag without a message. An MPI communicator would take several rounds of spinning.
+  std::unique_ptr<Communicator> connect(std::span<const int> ranks, Chunking chunking) {
+    std::vector<int> sorted(ranks.begin(), ranks.end());
+    std::ranges::sort(sorted);
+    expect(sorted.size() >= 2 && sorted.front() >= 0 && sorted.back() < size() &&
+               std::ranges::adjacent_find(sorted) == sorted.end() &&
+               std::ranges::binary_search(sorted, rank()),
+           "a team is two or more distinct ranks of the job, with this one among them");
+    std::vector<Peer> members;
+    for (const int member : ranks) {
+      last_tags_[member] = last_tags_[member] % largest_tag_ + 1;
+      members.push_back({member, last_tags_[member]});
+    }
+    const auto self = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+    return make_mpi_communicator(Team(transport_, std::move(members), self, chunking));
+  }
+
+  void sum(std::span<std::int64_t> values) override {
+    channel_.all_reduce(values.data(), values.data(), std::ssize(values));
+  }
+
+  std::vector<std::string> gather(const std::string& text) override {
+    std::int64_t length = std::ssize(text);
+    if (rank() != 0) {
+      channel_.send(&length, sizeof length, 0);
+      channel_.send(text.data(), length, 0);
+      return {};
+    }
+    std::vector<std::string> texts{text};
+    for (int source = 1; source < size(); ++source) {
+      channel_.receive(&length, sizeof length, source);
+      channel_.receive(texts.emplace_back(length, '\0').data(), length, source);
+    }
+    return texts;
+  }
+
+  std::string broadcast(const std::string& text, int root) override {
+    expect(root >= 0 && root < size(), "a broadcast's root is a rank of the job");
+    std::int64_t length = std::ssize(text);
+    channel_.broadcast(&length, sizeof length, root);
+    std::string shared = rank() == root ? text : std::string(length, '\0');
+    channel_.broadcast(shared.data(), length, root);
+    return shared;
+  }
+
+  [[noreturn]] void abort(int status) override {
+    transport_.halt();
+    end_job(status);
+  }
+
+  /// MPI_Finalize waits for every rank. That lets rank 0 print a refusal before the launcher sees
+  /// a failed rank, but a rank that failed alone would wait for ever, so that one ends the job.
+  void leave(int status) {
+    if (getpid() != process_) return;  // a forked child
+    transport_.halt();
+    std::fflush(nullptr);
+    const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
+    MPI_Request barrier = MPI_REQUEST_NULL;
+    int everyone = 0, code = MPI_Ibarrier(comm_, &barrier);
+    while (code == MPI_SUCCESS && !everyone) {
+      if (status != 0 && std::chrono::steady_clock::now() > deadline) end_job(status);
+      std::this_thread::sleep_for(1ms);
+      code = MPI_Test(&barrier, &everyone, MPI_STATUS_IGNORE);
+    }
+    if (code != MPI_SUCCESS) end_job(std::max(status, 1));
+    MPI_Finalize();
+  }
+
+ private:
+  [[noreturn]] static void end_job(int status) {
+    std::fflush(nullptr);
+    MPI_Abort(MPI_COMM_WORLD, status);
+    std::_Exit(status);
+  }
+
+  MPI_Comm comm_;
+  Place job_, host_;
+  pid_t process_ = getpid();
+  Transport transport_;
+  Team channel_;
+  int largest_tag_ = largest_tag();
+  std::vector<int> last_tags_;  ///< of the latest team shared with each rank
+};
+
+/// The world is never destroyed, since streams may still be waiting in it when the process exits.
+MpiWorld& start_mpi(const Launch& launch) {
+  int started_by_others = 0, threading = MPI_THREAD_SINGLE;
+  check_mpi(MPI_Initialized(&started_by_others), "tell whether it has started");
+  check_mpi(started_by_others
+                ? MPI_Query_thread(&threading)
+                : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading),
+            "start");
+  if (threading < MPI_THREAD_SERIALIZED) {
+    refuse(
+        "MPI is running without thread support; use a build of it that has MPI_THREAD_SERIALIZED, "
+        "and "
+        "let Sennit start it");
+  }
+  check_world_size(launch, place_in(MPI_COMM_WORLD).size);
+
+  MPI_Comm comm = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &comm), "make a communicator");
+  check_mpi(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "return its errors");
+  auto* const world = new MpiWorld(comm);
+  if (!started_by_others) {
+    // Unlike atexit, on_exit is told the status.
+    const auto leave = [](int status, void* self) { static_cast<MpiWorld*>(self)->leave(status); };
+    expect(on_exit(leave, world) == 0, "there is room for an exit handler");
+  }
+  return *world;
+}
+
+}  // namespace
+
+World& job_world() {
+  static World& world = []() -> World& {
+    const std::optional<Launch> launch = find_launch(std::getenv);
+    return launch ? start_mpi(*launch) : solitary_world();
+  }();
+  return world;
+}
+
+std::unique_ptr<Communicator> connect_in_chunks(std::span<const int> ranks, Chunking chunking) {
+  return dynamic_cast<MpiWorld&>(job_world()).connect(ranks, chunking);
+}
+
+}  // namespace sennit

@@ -1,0 +1,181 @@
+#include "comm/mpi/transport.h"
+
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+
+namespace sennit {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A reply that comes this soon is cheaper to spin for than to sleep for.
+constexpr std::chrono::nanoseconds kSpin = 30us;
+/// A nap is this fraction of the quiet so far, which bounds what napping adds to any wait.
+constexpr int kQuietPerNap = 8;
+constexpr std::chrono::nanoseconds kShortestNap = 30us, kLongestNap = 1ms;
+
+/// By default Linux lets a timer run 50 microseconds late, which is longer than a short nap.
+void sharpen_timers() {
+  constexpr unsigned long kSlackNanoseconds = 5000;
+  [[maybe_unused]] thread_local const int once = prctl(PR_SET_TIMERSLACK, kSlackNanoseconds);
+}
+
+}  // namespace
+
+void check_mpi(int code, const char* doing) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  fail("MPI could not {}: {}", doing, text.data());
+}
+
+Flow::Flow(Kind kind, void* data, std::int64_t bytes, Peer peer, std::int64_t piece_bytes)
+    : kind_(kind),
+      peer_(peer),
+      data_(static_cast<std::byte*>(data)),
+      bytes_(bytes),
+      piece_bytes_(piece_bytes),
+      pieces_(std::max<std::int64_t>(1, ceil_div(bytes, piece_bytes))) {}
+
+Flow Flow::receive(void* to, std::int64_t bytes, Peer peer, std::int64_t piece_bytes) {
+  return {Kind::receive, to, bytes, peer, piece_bytes};
+}
+
+Flow Flow::send(const void* from, std::int64_t bytes, Peer peer, std::int64_t piece_bytes,
+                bool synchronous) {
+  return {synchronous ? Kind::synchronous_send : Kind::send, const_cast<void*>(from), bytes, peer,
+          piece_bytes};
+}
+
+int Flow::length_of(std::int64_t piece) const {
+  return static_cast<int>(std::min(piece_bytes_, bytes_ - piece * piece_bytes_));
+}
+
+void Flow::start(std::int64_t piece, MPI_Comm comm) {
+  const auto post = [&](auto function) {
+    return function(data_ + piece * piece_bytes_, length_of(piece), MPI_BYTE, peer_.rank, peer_.tag,
+                    comm, &requests_[piece % kWindow]);
+  };
+  if (kind_ == Kind::receive) return check_mpi(post(MPI_Irecv), "start a receive");
+  check_mpi(post(kind_ == Kind::send ? MPI_Isend : MPI_Issend), "start a send");
+}
+
+bool Flow::has_ended(std::int64_t piece) {
+  int ended = 0;
+  MPI_Status status;
+  if (const int code = MPI_Test(&requests_[piece % kWindow], &ended, &status)) {
+    const char* verb = kind_ == Kind::receive ? "receive from" : "send to";
+    check_mpi(code, fmt::format("{} rank {}", verb, peer_.rank).c_str());
+  }
+  if (ended && kind_ == Kind::receive) {
+    int length = 0;
+    check_mpi(MPI_Get_count(&status, MPI_BYTE, &length), "size a message");
+    if (length != length_of(piece)) {
+      fail("rank {} sent {} bytes where {} were expected", peer_.rank,
+           piece * piece_bytes_ + length, bytes_);
+    }
+  }
+  return ended != 0;
+}
+
+bool Flow::advance(MPI_Comm comm) {
+  const std::int64_t before = started_ + ended_;
+  while (ended_ < started_ && has_ended(ended_)) ++ended_;
+  for (; started_ < std::min(pieces_, ended_ + kWindow); ++started_) start(started_, comm);
+  return started_ + ended_ != before;
+}
+
+void Flow::abandon() {
+  for (; ended_ < started_; ++ended_) {
+    MPI_Request& request = requests_[ended_ % kWindow];
+    if (request == MPI_REQUEST_NULL) continue;
+    if (kind_ == Kind::receive) MPI_Cancel(&request);
+    MPI_Request_free(&request);
+  }
+  started_ = ended_ = pieces_;
+}
+
+struct Transport::Waiter {
+  std::span<Flow> flows;
+  Waiter* next = nullptr;
+  bool released = false;
+  std::exception_ptr failure;
+  std::condition_variable wake;
+};
+
+void Transport::complete(std::span<Flow> flows) {
+  std::unique_lock lock(mutex_);
+  Waiter waiter{.flows = flows, .next = waiters_};
+  waiters_ = &waiter;
+  if (poller_) {
+    poller_->wake.notify_one();
+  } else {
+    poller_ = &waiter;
+  }
+  waiter.wake.wait(lock, [&] { return waiter.released || poller_ == &waiter; });
+  if (!waiter.released) {
+    poll_until_done(waiter, lock);
+    poller_ = waiters_;
+    if (poller_) poller_->wake.notify_one();
+  }
+  if (waiter.failure) std::rethrow_exception(waiter.failure);
+}
+
+void Transport::poll_until_done(Waiter& poller, std::unique_lock<std::mutex>& lock) {
+  sharpen_timers();
+  while (true) {
+    Waiter* const polled = waiters_;
+    lock.unlock();
+    const bool moved = advance(polled);
+    lock.lock();
+    const bool joined = waiters_ != polled;
+    if (moved) {
+      last_moved_ = Clock::now();
+      release_finished();
+      if (poller.released) return;
+    } else if (const auto quiet = Clock::now() - last_moved_; quiet > kSpin && !joined) {
+      poller.wake.wait_for(lock, std::clamp(quiet / kQuietPerNap, kShortestNap, kLongestNap));
+    }
+  }
+}
+
+bool Transport::advance(Waiter* waiters) {
+  const std::lock_guard lock(calling_);
+  bool moved = false;
+  for (Waiter* waiter = waiters; waiter; waiter = waiter->next) {
+    try {
+      for (Flow& flow : waiter->flows) moved |= flow.advance(comm_);
+    } catch (const std::exception&) {
+      waiter->failure = std::current_exception();
+      for (Flow& flow : waiter->flows) flow.abandon();
+      moved = true;
+    }
+  }
+  return moved;
+}
+
+void Transport::release_finished() {
+  for (Waiter** link = &waiters_; *link;) {
+    Waiter& waiter = **link;
+    if (std::ranges::all_of(waiter.flows, &Flow::done)) {
+      *link = waiter.next;
+      waiter.released = true;
+      waiter.wake.notify_one();
+    } else {
+      link = &waiter.next;
+    }
+  }
+}
+
+void Transport::halt() {
+  // A poller that is stuck inside MPI must not keep the job from ending.
+  [[maybe_unused]] const bool idle = calling_.try_lock_for(2s);
+}
+
+}  // namespace sennit
