@@ -1,0 +1,130 @@
+// Hidden cases need mpirun; extra.cmake runs them. Cases that communicate use CHECK, since a rank
+// that left a case early would leave the others waiting.
+#include "comm/world.h"
+
+#include <cstdlib>
+#include <map>
+
+#include "catch.h"
+#include "comm/mpi/launcher.h"
+
+using namespace sennit;
+
+namespace {
+
+std::optional<Launch> launch_in(const std::map<std::string, const char*>& environment) {
+  return find_launch([&](const char* name) {
+    return environment.contains(name) ? environment.at(name) : nullptr;
+  });
+}
+
+/// Empty on rank 0, and longer than one MPI message from rank 2 on.
+std::string text_of(int rank) {
+  return std::string(std::size_t{300000} * rank, static_cast<char>(rank - 1));
+}
+
+}  // namespace
+
+TEST_CASE("MPI starts only where a launcher started several tasks") {
+  CHECK_FALSE(launch_in({}));
+  CHECK_FALSE(launch_in({{"SLURM_NTASKS", "8"}, {"SLURM_PROCID", "0"}}));
+  CHECK_FALSE(launch_in({{"SLURM_STEP_NUM_TASKS", "1"}}));
+  CHECK(launch_in({{"SLURM_STEP_NUM_TASKS", "8"}, {"PMIX_RANK", "3"}}).value().tasks == 8);
+  CHECK(launch_in({{"PMI_SIZE", "4"}, {"PMI_RANK", "0"}}).value().tasks == 4);
+  CHECK(
+      launch_in({{"OMPI_COMM_WORLD_SIZE", "8"}, {"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}})
+          .value()
+          .tasks == 8);
+  CHECK_NOTHROW(check_world_size(launch_in({{"PMIX_RANK", "0"}}).value(), 6));
+}
+
+TEST_CASE("tasks that MPI does not join are refused") {
+  CHECK_THAT(message_of([] {
+               launch_in({{"SLURM_STEP_NUM_TASKS", "8"}});
+             }),
+             mentions("srun --mpi=pmix"));
+  CHECK_THAT(message_of([] { launch_in({{"PMI_SIZE", "4x"}}); }), mentions("PMI_SIZE is '4x'"));
+  CHECK_THAT(
+      message_of([] {
+        check_world_size({"PMI_SIZE", 8}, 1);
+      }),
+      mentions("8 tasks were started (PMI_SIZE), but MPI joined 1; start the job with `srun"));
+}
+
+TEST_CASE("the world is the launcher's", "[world]") {
+  const World& world = job_world();
+  const auto variable = [](const char* name, int otherwise) {
+    const char* text = std::getenv(name);
+    return text ? std::stoi(text) : otherwise;
+  };
+  CHECK(world.size() == variable("OMPI_COMM_WORLD_SIZE", 1));
+  CHECK(world.rank() == variable("OMPI_COMM_WORLD_RANK", 0));
+  CHECK(world.local_size() == world.size());
+  CHECK(world.local_rank() == world.rank());
+  CHECK((&world == &solitary_world()) == (world.size() == 1));
+}
+
+TEST_CASE("the host channel sums, gathers and broadcasts", "[world]") {
+  World& world = job_world();
+  const std::int64_t size = world.size(), large = std::int64_t{1} << 55;
+  for (const std::size_t count : {0, 3, 50001}) {
+    std::vector<std::int64_t> values(count, large - world.rank());
+    world.sum(values);
+    CHECK((values == std::vector(count, large * size - size * (size - 1) / 2)));
+  }
+
+  const std::vector<std::string> texts = world.gather(text_of(world.rank()));
+  CHECK(texts.size() == (world.rank() == 0 ? size : 0));
+  for (int rank = 0; rank < std::ssize(texts); ++rank) CHECK((texts[rank] == text_of(rank)));
+  for (int root = 0; root < size; ++root) {
+    CHECK((world.broadcast(text_of(world.rank()), root) == text_of(root)));
+  }
+}
+
+TEST_CASE("together, all ranks throw what the lowest failing rank threw", "[world]") {
+  World& world = job_world();
+  const int rank = world.rank(), lowest = world.size() / 2;
+  const auto outcome = [&](const std::function<void()>& work) -> std::string {
+    try {
+      together(world, work);
+      return "done";
+    } catch (const Refusal& refusal) {
+      return fmt::format("refused: {}", refusal.what());
+    } catch (const Error& error) {
+      return fmt::format("failed: {}", error.what());
+    }
+  };
+  CHECK(outcome([] {}) == "done");
+  CHECK(outcome([&] {
+          if (rank == lowest) refuse("by {}", rank);
+          if (rank > lowest) fail("on {}", rank);
+        }) == fmt::format("refused: by {}", lowest));
+  CHECK(outcome([&] {
+          if (rank == lowest) throw std::logic_error("");
+          if (rank > lowest) refuse("by {}", rank);
+        }) == "failed: ");
+  CHECK_THAT(outcome([] { throw 1; }), mentions("failed: an exception of an unknown type"));
+}
+
+// For the rest, the job's exit status is the result.
+
+TEST_CASE("all ranks exit after one refuses", "[.][refusal]") {
+  World& world = job_world();
+  try {
+    together(world, [&] {
+      if (world.rank() == 1) refuse("no");
+    });
+  } catch (const Refusal&) {
+    std::exit(2);
+  }
+}
+
+TEST_CASE("an abort ends ranks that wait", "[.][abort]") {
+  if (job_world().rank() == 1) job_world().abort(7);
+  job_world().broadcast("", 1);
+}
+
+TEST_CASE("a rank that exits alone ends ranks that wait", "[.][lone-exit]") {
+  if (job_world().rank() == 1) std::exit(9);
+  job_world().broadcast("", 1);
+}
