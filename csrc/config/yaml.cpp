@@ -62,6 +62,12 @@ std::string normalize(std::string_view raw) {
   const std::size_t readable = std::min<std::size_t>(utf8_prefix(text), control - text.begin());
   if (readable < text.size()) reject(text, readable, "this is not UTF-8 text; save it as UTF-8");
 
+  for (const char* pasted : {":\u00a0", "\n\u00a0"}) {
+    if (const std::size_t at = text.find(pasted); at != std::string::npos) {
+      reject(text, at + 1, "the line has a no-break space; type a plain one");
+    }
+  }
+
   const std::size_t first = text.find_first_not_of(" \t\n");
   if (first != std::string::npos && (text[first] == '{' || text[first] == '[')) {
     join_surrogates(text);
@@ -235,7 +241,11 @@ std::string explain(const std::string& message) {
     return message + "; put a pattern that starts with * in quotes";
   }
   if (message == messages::MAP_VALUE || message == messages::END_OF_MAP) {
-    return message + "; check the indentation here, and the colon and space on the line above";
+    return message +
+           "; check the indentation, that each key has ': ', and that comments start with #";
+  }
+  if (message == messages::UNKNOWN_TOKEN) {
+    return message + "; remove a ``` fence, and quote text that starts with @ or `";
   }
   if (message == messages::END_OF_MAP_FLOW || message == messages::END_OF_SEQ_FLOW) {
     return message + "; close each bracket, and inside one put a ${VARIABLE} in quotes";

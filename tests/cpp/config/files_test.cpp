@@ -110,6 +110,8 @@ TEST_CASE_METHOD(Configs, "text that cannot be one config is refused with the ca
       {kLeast + "# caf\xe9\n", "run.yaml:6: this is not UTF-8"},
       {kLeast + "---\nrun: {seed: 2}", "run.yaml:7: a second document"},
       {"{data: {seq_len: 1}},", "stray text"},
+      {replaced(kLeast, ": ", ":\u00a0"), "run.yaml:2: the line has a no-break space"},
+      {"```yaml\n" + kLeast + "```", "fence"},
       {"- a\n- b", "a mapping of sections"},
       {kLeast + "run: !include other.yaml", "run.yaml:6: the tag !include"},
       {kLeast + "model: {freeze: [*embed*]}", "in quotes"},
