@@ -1,0 +1,189 @@
+"""Tokenizers: plain bytes, and Hugging Face's tokenizer.json."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sennit._core import Refusal
+
+_BYTES = "bytes"
+_MAIN_FILE = "tokenizer.json"
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_FILES = (_MAIN_FILE, *_SETTINGS_FILES, "chat_template.jinja")
+# For tokenizers whose settings name none, as GPT-2's do not.
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+_DATA_FORMAT = "sennit-tokens"
+_DATA_VERSION = 1
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    eos_id: int | None
+    """The token that ends a document."""
+    start_ids: Sequence[int]
+    """The tokens that begin a document, such as Llama's BOS."""
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a document that begins with `text`."""
+        return [*self.start_ids, *self.encode_pieces([text])[0]]
+
+    @abstractmethod
+    def encode_pieces(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        """The tokens of each text, with nothing added."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens."""
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What `tokenizer_from_files` needs, under the names that Hugging Face uses."""
+
+
+class _Bytes(Tokenizer):
+    name = _BYTES
+    vocab_size = 257
+    eos_id = 256
+    start_ids = ()
+
+    def encode_pieces(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return [memoryview(text.encode(errors="surrogateescape")) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # No UTF-8 has the byte 255, so a token beyond the vocabulary shows as U+FFFD.
+        return bytes(min(i, 255) for i in ids if i != self.eos_id).decode(errors="replace")
+
+    def files(self) -> dict[str, bytes]:
+        return {}
+
+
+class _HuggingFace(Tokenizer):
+    def __init__(self, name: str, files: Mapping[str, bytes]) -> None:
+        import tokenizers
+
+        self.name = name
+        self._files = dict(files)
+        try:
+            source = tokenizers.Tokenizer.from_str(files[_MAIN_FILE].decode("utf-8-sig"))
+            source.truncation = source.padding = None
+            self._compiled = source.compile()
+        except ValueError as error:
+            raise Refusal(f"the tokenizer {name} is not a valid {_MAIN_FILE}: {error}") from None
+        self.vocab_size = max(self._compiled.get_vocab().values(), default=-1) + 1
+        self.eos_id = self._find_eos()
+        self.start_ids = [i for i in self._compiled.encode("").ids if i != self.eos_id]
+
+    def _find_eos(self) -> int | None:
+        for file in _SETTINGS_FILES:
+            try:
+                token = json.loads(self._files.get(file, b"{}")).get("eos_token")
+                if isinstance(token, dict):
+                    token = token["content"]
+                if token is not None:
+                    return self._compiled.token_to_id(token)
+            except (ValueError, AttributeError, KeyError, TypeError) as error:
+                raise Refusal(f"the tokenizer {self.name} has a damaged {file}: {error}") from None
+        usual = map(self._compiled.token_to_id, _USUAL_END_TOKENS)
+        return next((i for i in usual if i is not None), None)
+
+    def encode_pieces(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return [each.ids for each in self._compiled.encode_batch(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._compiled.decode(ids)
+
+    def files(self) -> dict[str, bytes]:
+        return dict(self._files)
+
+
+def tokenizer_from_files(name: str, files: Mapping[str, bytes]) -> Tokenizer:
+    """The tokenizer whose `name` and `files()` these are."""
+    if name == _BYTES:
+        return _Bytes()
+    if _MAIN_FILE not in files:
+        raise Refusal(
+            f"{name} has no {_MAIN_FILE}; transformers writes one with "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)"
+        )
+    return _HuggingFace(name, files)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """`name` is `bytes`, a hub name, a folder or a tokenizer.json."""
+    if name == _BYTES:
+        return _Bytes()
+    path = Path(name)
+    try:
+        if name and path.exists():
+            return tokenizer_from_files(str(path.absolute()), _read_files(path))
+    except OSError as error:
+        raise Refusal(f"cannot read the tokenizer {error.filename}: {error.strerror}") from None
+    if name.startswith(("/", ".")) or name.endswith(".json"):
+        raise Refusal(f"the tokenizer {name} does not exist")
+    return tokenizer_from_files(name, _read_files(_download(name)))
+
+
+def _read_files(path: Path) -> dict[str, bytes]:
+    if path.is_dir():
+        return {file: (path / file).read_bytes() for file in _FILES if (path / file).exists()}
+    if path.name == _MAIN_FILE:
+        return _read_files(path.parent)
+    return {_MAIN_FILE: path.read_bytes()}
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
+    except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise Refusal(
+            f"the tokenizer '{name}' is not `bytes`, a folder or a file, and the hub did not "
+            f"supply it: {cause}"
+        ) from None
+
+
+def prefix_of(path: str) -> str:
+    """What a token file's .bin, .idx and .json have in common."""
+    return path[:-4] if path.endswith((".bin", ".idx")) else path
+
+
+def describe_data(tokenizer: Tokenizer) -> str:
+    """The contents of PREFIX.json."""
+    description = {
+        "format": _DATA_FORMAT,
+        "version": _DATA_VERSION,
+        "tokenizer": tokenizer.name,
+        "vocab_size": tokenizer.vocab_size,
+        "eos_id": tokenizer.eos_id,
+    }
+    return json.dumps(description, indent=2) + "\n"
+
+
+def tokenizer_of_data(path: str) -> str | None:
+    """The tokenizer that PREFIX.json names, if `sennit prepare` wrote such a file."""
+    file = Path(prefix_of(path) + ".json")
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(1 << 16)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}") from None
+    # A file of that name may well be the corpus from which another tool made the tokens.
+    if f'"{_DATA_FORMAT}"'.encode() not in start:
+        return None
+    try:
+        description = json.loads(start)
+    except ValueError:
+        description = None
+    match description:
+        case {"version": int(version)} if version > _DATA_VERSION:
+            raise Refusal(f"{file} is of version {version}; upgrade Sennit to read it")
+        case {"tokenizer": str(name)}:
+            return name
+    raise Refusal(f"{file} is damaged; remove it, or prepare the data again")
