@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+
+#include "device/cpu/kernel.h"
+
+// The product library. The build takes onednn.cpp or eigen.cpp.
+namespace sennit::cpu::blas {
+
+/// A factor of a product, as it lies in memory, and whether it is to be read transposed.
+template <class T>
+struct Factor {
+  Matrix<T> stored;
+  bool transposed = false;
+
+  std::int64_t rows() const { return transposed ? stored.cols : stored.rows; }
+  std::int64_t cols() const { return transposed ? stored.rows : stored.cols; }
+
+  Factor block(std::int64_t row, std::int64_t col, std::int64_t height, std::int64_t width) const {
+    return {
+        transposed ? stored.block(col, row, width, height) : stored.block(row, col, height, width),
+        transposed};
+  }
+};
+
+/// Such as "oneDNN 2.6.3".
+std::string library();
+
+/// `c = a b`, or `c += a b`, on the calling thread's team. No size is 0.
+void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float>& c, bool add);
+
+/// `c = a b + bias` if `C` is bf16, and `c += a b` if it is float, by the processor's bf16
+/// instructions. Empty if it has none, or the library does not use them.
+template <class C>
+Work bind_bf16(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat16>& b,
+               const Matrix<BFloat16>& bias, const Matrix<C>& c);
+
+}  // namespace sennit::cpu::blas

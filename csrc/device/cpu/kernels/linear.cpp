@@ -1,0 +1,128 @@
+// The three products of a linear layer.
+#include "device/cpu/blas/blas.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/kernels/linear.cpp"
+#include <hwy/foreach_target.h>
+
+#include "device/cpu/kernels/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sennit::cpu::HWY_NAMESPACE {
+namespace {
+
+using blas::Factor;
+
+/// Sets every row of `c` to `bias`, or to zeros if there is none.
+template <class T, class C>
+void start_from(const Team& team, const Matrix<T>& bias, const Matrix<C>& c) {
+  for_elements(team, like(c), [=](int64_t row, auto at) SENNIT_INLINE {
+    at.set(c[row], bias ? at.get(bias.data) : zeros());
+  });
+}
+
+/// Multiplies bf16 factors in fp32, widening a panel of each at a time.
+template <class C>
+Work bind_widened(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat16>& b,
+                  const Matrix<BFloat16>& bias, const Matrix<C>& c) {
+  // Large enough that widening costs little beside the product, and every thread has work.
+  const int64_t limit = call.team().size() <= 8 ? 1024 : 2048;
+  const auto even = [&](int64_t size) {
+    return round_up(ceil_div(size, ceil_div(size, limit)), kCacheLine);
+  };
+  const int64_t height = even(c.rows), width = even(c.cols), depth = even(a.cols());
+  const auto room = [](int64_t m, int64_t n) { return (m + kCacheLine) * (n + kCacheLine); };
+  const int64_t b_offset = room(height, depth), c_offset = b_offset + room(depth, width);
+  constexpr bool kInPlace = std::is_same_v<C, float>;
+  call.reserve(c_offset + (kInPlace ? 0 : room(height, width)));
+
+  return [=](const Context& context) {
+    const auto panel = [&](int64_t offset, int64_t rows, int64_t cols) {
+      return Matrix<float>{context.workspace() + offset, rows, cols,
+                           round_up(cols, kCacheLine) | kCacheLine};
+    };
+    const auto widened = [&](int64_t offset, const Factor<BFloat16>& factor) {
+      const Matrix<float> wide = panel(offset, factor.stored.rows, factor.stored.cols);
+      convert(context.team, factor.stored, wide);
+      return Factor<float>{wide, factor.transposed};
+    };
+    for (int64_t i = 0; i < c.rows; i += height) {
+      for (int64_t j = 0; j < c.cols; j += width) {
+        const int64_t m = std::min(height, c.rows - i), n = std::min(width, c.cols - j);
+        Matrix<float> tile = panel(c_offset, m, n);
+        if constexpr (kInPlace) tile = c.block(i, j, m, n);
+        if (bias) start_from(context.team, bias.block(0, j, 1, n), tile);
+        for (int64_t l = 0; l < a.cols(); l += depth) {
+          const int64_t k = std::min(depth, a.cols() - l);
+          blas::multiply(widened(0, a.block(i, l, m, k)), widened(b_offset, b.block(l, j, k, n)),
+                         tile, kInPlace || bias || l > 0);
+        }
+        if constexpr (!kInPlace) convert(context.team, tile, c.block(i, j, m, n));
+      }
+    }
+  };
+}
+
+/// `c = a b + bias`, or with `add`, `c += a b`.
+template <class T, class C>
+Work bind_product(Binding& call, const Factor<T>& a, const Factor<T>& b, const Matrix<T>& bias,
+                  const Matrix<C>& c, bool add) {
+  if (c.size() == 0 || a.cols() == 0) {
+    return [=](const Context& context) {
+      if (!add) start_from(context.team, bias, c);
+    };
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    return [=](const Context& context) {
+      if (bias) start_from(context.team, bias, c);
+      blas::multiply(a, b, c, add || bias);
+    };
+  } else {
+    Work native = blas::bind_bf16(call, a, b, bias, c);
+    return native ? native : bind_widened(call, a, b, bias, c);
+  }
+}
+
+template <class T>
+Work linear(Binding& call) {
+  const auto x = call.input<T>("x");
+  const auto w = call.input<T>("w", {kAny, x.cols});
+  const auto bias = call.optional_input<T>("bias", {1, w.rows});
+  const auto y = call.output<T>("y", {x.rows, w.rows});
+  return bind_product<T>(call, {x}, {w, true}, bias, y, false);
+}
+
+template <class T>
+Work linear_input_gradient(Binding& call) {
+  const auto dy = call.input<T>("dy");
+  const auto w = call.input<T>("w", {dy.cols, kAny});
+  const auto dx = call.output<T>("dx", {dy.rows, w.cols});
+  return bind_product<T>(call, {dy}, {w}, {}, dx, false);
+}
+
+template <class T>
+Work linear_weight_gradient(Binding& call) {
+  const auto dy = call.input<T>("dy");
+  const auto x = call.input<T>("x", {dy.rows, kAny});
+  const auto dw = call.output<float>("dw", {dy.cols, x.cols});
+  return bind_product<T>(call, {dy, true}, {x}, {}, dw, true);
+}
+
+constexpr Kernel kKernels[] = {
+    {"linear", linear<float>, linear<BFloat16>},
+    {"linear_input_gradient", linear_input_gradient<float>, linear_input_gradient<BFloat16>},
+    {"linear_weight_gradient", linear_weight_gradient<float>, linear_weight_gradient<BFloat16>},
+};
+
+std::span<const Kernel> table() { return kKernels; }
+
+}  // namespace
+}  // namespace sennit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sennit::cpu {
+HWY_EXPORT(table);
+std::span<const Kernel> linear_kernels() { return HWY_DYNAMIC_DISPATCH(table)(); }
+}  // namespace sennit::cpu
+#endif

@@ -1,0 +1,170 @@
+// Layer and RMS norm, and the sums over rows that give the gradients of gains and biases.
+#include <cmath>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/kernels/norm.cpp"
+#include <hwy/foreach_target.h>
+
+#include "device/cpu/kernels/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sennit::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Sums over rows in a fixed order: each thread adds its rows to a row of its own in the workspace,
+/// and those are added to the total at the end.
+class RowSums {
+ public:
+  /// Room for `sums` totals over the rows of a matrix.
+  RowSums(Binding& call, Extent extent, int sums)
+      : rows_(extent.rows),
+        width_(round_up(extent.cols, kCacheLine)),
+        parts_(call.team().parts_for(extent.rows * extent.cols)),
+        sums_(sums) {
+    call.reserve(width_ * sums_ * parts_);
+  }
+
+  /// Calls `body(row, partial)`, which adds to the rows of `partial`, one for each total.
+  template <class Body>
+  void gather(const Context& context, const Body& body) const {
+    context.team.split(rows_, parts_, [&](Range rows, int part) {
+      const Matrix<float> own = partial(context, part);
+      std::fill_n(own.data, own.size(), 0.0F);
+      for (int64_t row = rows.begin; row < rows.end; ++row) body(row, own);
+    });
+  }
+
+  void add_to(const Context& context, int index, const Matrix<float>& total) const {
+    for_vectors({0, total.cols}, [&](auto at) SENNIT_INLINE {
+      Floats sum = zeros();
+      for (int part = 0; part < parts_; ++part) sum += at.get(partial(context, part)[index]);
+      at.add(total.data, sum);
+    });
+  }
+
+ private:
+  Matrix<float> partial(const Context& context, int part) const {
+    return {context.workspace() + width_ * sums_ * part, sums_, width_, width_};
+  }
+
+  int64_t rows_, width_;
+  int parts_, sums_;
+};
+
+template <class T>
+Work column_sum(Binding& call) {
+  const auto x = call.input<T>("x");
+  const auto y = call.output<float>("y", {1, x.cols});
+  const RowSums sums(call, like(x), 1);
+  return [=](const Context& context) {
+    sums.gather(context, [&](int64_t row, const Matrix<float>& partial) {
+      for_vectors({0, x.cols}, [to = partial[0], from = x[row]](auto at)
+                                   SENNIT_INLINE { at.add(to, at.get(from)); });
+    });
+    sums.add_to(context, 0, y);
+  };
+}
+
+template <class T>
+Work norm(Binding& call) {
+  const auto x = call.input<T>("x");
+  const auto gain = call.input<T>("gain", {1, x.cols});
+  const auto bias = call.optional_input<T>("bias", {1, x.cols});
+  const auto residual = call.optional_input<T>("residual", like(x));
+  const auto y = call.output<T>("y", like(x));
+  const auto statistics = call.output<float>("statistics", {x.rows, 2});
+  const auto sum = call.optional_output<T>("sum", like(x));
+  call.require(residual || !sum, "a 'residual' to give a 'sum'");
+  const auto eps = call.attribute<float>("eps");
+  const auto centered = call.attribute<bool>("centered");
+  return [=](const Context& context) {
+    for_rows(context.team, like(x), [&](int64_t row) {
+      const Range all{0, x.cols};
+      const auto width = static_cast<float>(x.cols);
+      const T* from = x[row];
+      if (residual) {
+        T* to = sum ? sum[row] : y[row];
+        for_vectors(all, [=, other = residual[row]](auto at)
+                             SENNIT_INLINE { at.set(to, at.get(from) + at.get(other)); });
+        from = to;
+      }
+      const float mean =
+          centered ? sum_of(all, [=](auto at) SENNIT_INLINE { return at.get(from); }) / width : 0;
+      const float squares = sum_of(all, [=](auto at) SENNIT_INLINE {
+        const Floats deviation = at.get(from) - splat(mean);
+        return deviation * deviation;
+      });
+      const float scale = 1 / std::sqrt(squares / width + eps);
+      for_vectors(all, [=, to = y[row]](auto at) SENNIT_INLINE {
+        const Floats unit = (at.get(from) - splat(mean)) * splat(scale);
+        at.set(to, hn::MulAdd(unit, at.get(gain.data), bias ? at.get(bias.data) : zeros()));
+      });
+      statistics[row][0] = mean;
+      statistics[row][1] = scale;
+    });
+  };
+}
+
+template <class T>
+Work norm_backward(Binding& call) {
+  const auto dy = call.input<T>("dy");
+  const auto x = call.input<T>("x", like(dy));
+  const auto gain = call.input<T>("gain", {1, x.cols});
+  const auto statistics = call.input<float>("statistics", {x.rows, 2});
+  const auto addend = call.optional_input<T>("addend", like(x));
+  const auto dx = call.output<T>("dx", like(x));
+  const auto dgain = call.optional_output<float>("dgain", {1, x.cols});
+  const auto dbias = call.optional_output<float>("dbias", {1, x.cols});
+  const auto centered = call.attribute<bool>("centered");
+  const RowSums sums(call, like(x), 2);
+  return [=](const Context& context) {
+    sums.gather(context, [&](int64_t row, const Matrix<float>& partial) {
+      const Range all{0, x.cols};
+      const auto width = static_cast<float>(x.cols);
+      const Floats mean = splat(statistics[row][0]), scale = splat(statistics[row][1]);
+      const T *from = x[row], *gradients = dy[row], *gains = gain.data;
+      const T* extra = addend ? addend[row] : nullptr;
+      float *gain_sums = partial[0], *bias_sums = dbias ? partial[1] : nullptr;
+
+      Floats along_ones = zeros(), along_unit = zeros();
+      for_vectors(all, [&](auto at) SENNIT_INLINE {
+        const Floats gradient = at.get(gradients);
+        const Floats product = at.pad(gradient * ((at.get(from) - mean) * scale));
+        along_ones = hn::MulAdd(gradient, at.get(gains), along_ones);
+        along_unit = hn::MulAdd(product, at.get(gains), along_unit);
+        at.add(gain_sums, product);
+        if (bias_sums != nullptr) at.add(bias_sums, gradient);
+      });
+
+      // The gradient loses its components along the directions that the norm removes.
+      const Floats shift = splat(centered ? total(along_ones) / width : 0);
+      const Floats tilt = splat(total(along_unit) / width) * scale;
+      for_vectors(all, [=, to = dx[row]](auto at) SENNIT_INLINE {
+        const Floats kept = hn::NegMulAdd(at.get(from) - mean, tilt,
+                                          hn::MulSub(at.get(gradients), at.get(gains), shift));
+        at.set(to, extra != nullptr ? kept * scale + at.get(extra) : kept * scale);
+      });
+    });
+    if (dgain) sums.add_to(context, 0, dgain);
+    if (dbias) sums.add_to(context, 1, dbias);
+  };
+}
+
+constexpr Kernel kKernels[] = {
+    {"column_sum", column_sum<float>, column_sum<BFloat16>},
+    {"norm", norm<float>, norm<BFloat16>},
+    {"norm_backward", norm_backward<float>, norm_backward<BFloat16>},
+};
+
+std::span<const Kernel> table() { return kKernels; }
+
+}  // namespace
+}  // namespace sennit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sennit::cpu {
+HWY_EXPORT(table);
+std::span<const Kernel> norm_kernels() { return HWY_DYNAMIC_DISPATCH(table)(); }
+}  // namespace sennit::cpu
+#endif
