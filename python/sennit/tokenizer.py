@@ -136,9 +136,11 @@ def _read_files(path: Path) -> dict[str, bytes]:
 
 def _download(name: str) -> Path:
     import huggingface_hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
+        with disable_progress_bars():  # The files are small, and every rank would draw its own.
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
     except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
         cause = str(error).strip().partition("\n")[0]
         raise Refusal(

@@ -1,0 +1,52 @@
+"""Each folder of csrc/ includes only the folders that it may."""
+
+import re
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[2] / "csrc"
+
+MAY_INCLUDE = {
+    "core": set(),
+    "config": {"core"},
+    "graph": {"core"},
+    "schedule": {"core"},
+    "program": {"core", "config", "graph", "schedule"},
+    "planner": {"core", "config", "graph", "schedule", "program"},
+    "device": {"core"},
+    "comm": {"core", "device"},
+    "storage": {"core"},
+    "data": {"core", "storage"},
+    "checkpoint": {"core", "storage", "comm"},
+}
+MAY_INCLUDE["runtime"] = set(MAY_INCLUDE)
+MAY_INCLUDE["bindings"] = set(MAY_INCLUDE)
+
+
+def includes():
+    """Each source file, relative to csrc/, with each header that it includes."""
+    found = [
+        (file.relative_to(SOURCE), header)
+        for file in sorted(SOURCE.rglob("*"))
+        if file.suffix in (".h", ".cpp")
+        for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', file.read_text(), re.MULTILINE)
+    ]
+    assert found
+    return found
+
+
+def test_every_folder_is_in_the_table():
+    assert {path.name for path in SOURCE.iterdir() if path.is_dir()} <= set(MAY_INCLUDE)
+
+
+def test_folders_include_only_what_they_may():
+    def is_allowed(folder, header):
+        used = header.partition("/")[0]
+        is_ours = "/" in header and used in MAY_INCLUDE
+        return ".." not in header and (not is_ours or used in {folder, *MAY_INCLUDE[folder]})
+
+    assert [(f, header) for f, header in includes() if not is_allowed(f.parts[0], header)] == []
+
+
+def test_only_the_mpi_back_end_sees_mpi():
+    users = {file for file, header in includes() if re.fullmatch(r"mpi(-ext)?\.h", header)}
+    assert [file for file in users if not file.is_relative_to("comm/mpi")] == []
