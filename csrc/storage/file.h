@@ -1,0 +1,123 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/error.h"
+
+namespace sennit {
+
+static_assert(std::endian::native == std::endian::little, "files are read and written unswapped");
+
+using Bytes = std::span<const std::byte>;
+
+inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+/// A file operation failed. The message names the path.
+class FileError : public Error {
+ public:
+  FileError(const std::string& message, int code) : Error(message), code_(code) {}
+
+  /// The errno: ENODATA for a file that ends too soon, EINVAL for one that is not a regular file.
+  int code() const { return code_; }
+
+ private:
+  int code_;
+};
+
+class File {
+ public:
+  static File open(const std::string& path);
+  /// Opens a file that the user named, so that a failure is a refusal, which ends with `remedy`.
+  static File open_input(const std::string& path, std::string_view remedy);
+  /// An empty file to write, in place of any other of that name.
+  static File create(const std::string& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const std::string& path() const { return path_; }
+  std::int64_t size() const;
+
+  /// Transfer every byte, or throw.
+  void read(std::int64_t offset, std::span<std::byte> bytes) const;
+  void write(std::int64_t offset, Bytes bytes);
+  std::string read_text(std::int64_t offset, std::int64_t size) const;
+
+  template <class T>
+  T read_value(std::int64_t offset) const {
+    T value{};
+    read(offset, std::as_writable_bytes(std::span(&value, 1)));
+    return value;
+  }
+
+  /// Syncs and closes. A network file system may report a full disk only here.
+  void finish();
+
+ private:
+  friend class MemoryMap;
+  friend void sync_directory(const std::string& path);
+
+  File(std::string path, int descriptor);
+
+  std::string path_;
+  int descriptor_;
+};
+
+/// A file that takes the place of `path` whole, or not at all.
+class Replacement {
+ public:
+  explicit Replacement(const std::string& path);
+  ~Replacement();
+  Replacement(const Replacement&) = delete;
+  Replacement& operator=(const Replacement&) = delete;
+
+  void append(Bytes bytes);
+  /// Syncs the file, renames it, and syncs its directory.
+  void commit();
+
+ private:
+  std::string path_;
+  File file_;
+  std::int64_t size_ = 0;
+  bool renamed_ = false;
+};
+
+/// All of a file that is not empty, read-only. It outlives the File.
+class MemoryMap {
+ public:
+  explicit MemoryMap(const File& file);
+  ~MemoryMap();
+  MemoryMap(const MemoryMap&) = delete;
+  MemoryMap& operator=(const MemoryMap&) = delete;
+
+  Bytes bytes() const { return {static_cast<const std::byte*>(address_), size_}; }
+
+ private:
+  std::size_t size_;
+  void* address_;
+};
+
+/// Creates and syncs a file, but not its directory.
+void write_file(const std::string& path, Bytes bytes);
+
+/// False only if `path` is surely absent; what cannot be looked up throws.
+bool path_exists(const std::string& path);
+bool is_symbolic_link(const std::string& path);
+
+/// The sorted names in a directory; none if it is absent.
+std::vector<std::string> list_directory(const std::string& path);
+/// Makes `path` and its missing parents, durably.
+void make_directories(const std::string& path);
+void sync_directory(const std::string& path);
+void rename_path(const std::string& from, const std::string& to);
+/// Removes a file, a link or a whole directory, if it is there. Follows no link.
+void remove_path(const std::string& path);
+
+}  // namespace sennit

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/box.h"
+
+namespace sennit {
+
+class File;
+
+/// The data of the files that we write starts at a multiple of this, as direct I/O needs.
+inline constexpr std::int64_t kDirectAlignment = 4096;
+
+using Metadata = std::map<std::string, std::string>;
+
+struct StoredTensor {
+  std::string name;
+  std::string dtype;  ///< as the format spells it, such as "BF16"
+  std::vector<std::int64_t> shape;
+  Range bytes;  ///< from the start of the file
+};
+
+struct SafetensorsHeader {
+  std::map<std::string, StoredTensor> tensors;
+  Metadata metadata;
+};
+
+/// Refuses a header that is malformed, or whose tensors do not tile the rest of the file.
+SafetensorsHeader read_safetensors_header(const File& file);
+
+/// Lays `tensors` end to end, setting their `bytes`, and returns all that goes before the first.
+std::string lay_out_safetensors(std::span<StoredTensor> tensors, const Metadata& metadata);
+
+}  // namespace sennit

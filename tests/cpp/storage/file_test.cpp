@@ -1,0 +1,101 @@
+#include "storage/file.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <vector>
+
+#include "catch.h"
+#include "storage/checksum.h"
+#include "storage/mutation.h"
+#include "storage/scratch.h"
+
+namespace sennit::testing {
+namespace {
+
+using Kind = Mutation::Kind;
+using Names = std::vector<std::string>;
+
+void replace_with(const std::string& path, std::string_view contents) {
+  Replacement file(path);
+  file.append(bytes_of(contents));
+  file.commit();
+}
+
+TEST_CASE("checksums are XXH3's") {
+  CHECK(checksum({}) == 0x2d06800538d394c2U);
+  CHECK(checksum(bytes_of("abc")) == 0x78af5f94892f3950U);
+}
+
+TEST_CASE("short and interrupted writes are carried on") {
+  const Scratch scratch;
+  int writes = 0;
+  const InterceptMutations intercept([&](Mutation& mutation) {
+    if (mutation.kind != Kind::write) return 0;
+    mutation.bytes = 1;
+    return ++writes % 2 == 1 ? EINTR : 0;
+  });
+  write_file(scratch / "file", bytes_of("sennit"));
+  CHECK(writes == 12);
+  CHECK(contents_of(scratch / "file") == "sennit");
+}
+
+TEST_CASE("a write that makes no progress is an error") {
+  const Scratch scratch;
+  const InterceptMutations intercept([](Mutation& mutation) { return mutation.bytes = 0; });
+  CHECK_THAT(message_of<FileError>([&] { write_file(scratch / "file", bytes_of("x")); }),
+             mentions(scratch / "file"));
+}
+
+TEST_CASE("what cannot be read is named") {
+  const Scratch scratch;
+  put(scratch / "short", "abc");
+  REQUIRE(::mkfifo((scratch / "pipe").c_str(), 0600) == 0);
+  for (const char* name : {"absent", "short", "pipe", "."}) {
+    CHECK_THAT(message_of<FileError>([&] { File::open(scratch / name).read_text(1, 3); }),
+               mentions(scratch / name));
+  }
+}
+
+TEST_CASE("a replacement is synced before its rename, and its directory after") {
+  const Scratch scratch;
+  std::vector<Kind> kinds;
+  std::string last;
+  const InterceptMutations intercept([&](Mutation& mutation) {
+    kinds.push_back(mutation.kind);
+    last = mutation.path;
+    return 0;
+  });
+  replace_with(scratch / "file", "new");
+  CHECK(kinds ==
+        std::vector{Kind::create, Kind::write, Kind::sync, Kind::close, Kind::rename, Kind::sync});
+  CHECK(last == scratch.path());
+}
+
+TEST_CASE("a replacement that fails leaves the old file, and nothing else") {
+  const Kind failing = GENERATE(Kind::create, Kind::write, Kind::sync, Kind::close, Kind::rename);
+  const Scratch scratch;
+  put(scratch / "file", "old");
+  const InterceptMutations intercept([&](Mutation& m) { return m.kind == failing ? EDQUOT : 0; });
+  CHECK_THAT(message_of<FileError>([&] { replace_with(scratch / "file", "new"); }),
+             mentions(scratch / "file") && mentions("quota"));
+  CHECK(contents_of(scratch / "file") == "old");
+  CHECK(list_directory(scratch.path()) == Names{"file"});
+}
+
+TEST_CASE("directories are made with their parents, and removed without following links") {
+  const Scratch scratch;
+  make_directories(scratch / "a//b/c/");
+  make_directories(scratch / "kept");
+  put(scratch / "kept/file", "x");
+  REQUIRE(::symlink((scratch / "kept").c_str(), (scratch / "a/b/link").c_str()) == 0);
+  CHECK(list_directory(scratch / "a/b") == Names{"c", "link"});
+  remove_path(scratch / "a");
+  CHECK(list_directory(scratch.path()) == Names{"kept"});
+  CHECK(list_directory(scratch / "a").empty());
+  CHECK(contents_of(scratch / "kept/file") == "x");
+}
+
+}  // namespace
+}  // namespace sennit::testing
