@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/box.h"
+#include "core/error.h"
 
 // docs/checkpoint-format.md specifies what these functions write and read.
 namespace sennit {
@@ -60,11 +61,18 @@ void save_checkpoint(World& world, const std::string& run_dir, const RunRecord& 
                      std::span<const Piece> pieces, const FetchPiece& fetch,
                      std::optional<int> keep);
 
+/// A checkpoint's file is missing, unreadable or not as it was written. The message names it.
+class Damage : public Refusal {
+ public:
+  using Refusal::Refusal;
+};
+
 /// One committed step. Any box can be read, however the writers cut the tensor.
 class Checkpoint {
  public:
   /// `run` is a run directory, for its newest step, or DIR@STEP.
   static Checkpoint open(const std::string& run);
+  static Checkpoint open(const std::string& run_dir, std::int64_t step);
 
   const std::string& path() const;
   const RunRecord& record() const;
@@ -81,6 +89,7 @@ class Checkpoint {
 /// Calls `load`, on every rank, with the newest step that every rank loads without meeting damage,
 /// and tells `warn` of each step passed over. Returns false if `run_dir` has no committed step, and
 /// refuses if it has some and none is usable. Anything else that `load` throws, all ranks throw.
+/// Every rank is warned alike. `load` does not communicate, and may run again after it failed.
 bool resume_checkpoint(World& world, const std::string& run_dir,
                        const std::function<void(const Checkpoint&)>& load,
                        const std::function<void(const std::string&)>& warn);

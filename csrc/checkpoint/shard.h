@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/recently_used.h"
+#include "storage/file.h"
+
+namespace sennit {
+
+/// A row of a shard's table. The ranges tile all that is before the table; the first is the header.
+struct RangeChecksum {
+  std::int64_t end = 0;
+  std::uint64_t checksum = 0;
+};
+static_assert(sizeof(RangeChecksum) == 16);
+
+/// Where a rank's pieces go in its file. It depends on nothing but the pieces.
+struct ShardLayout {
+  std::string header;
+  std::vector<std::int64_t> offsets;  ///< of each piece
+};
+
+ShardLayout lay_out_shard(std::span<const Piece> pieces);
+
+/// Writes and syncs the file, and returns where its table lies.
+Extent write_shard(const std::string& path, std::span<const Piece> pieces,
+                   const ShardLayout& layout, const FetchPiece& fetch);
+
+/// Gives verified bytes of a step's shards, holding few descriptors and a bounded cache.
+class ShardReader {
+ public:
+  /// `shards` outlives the reader.
+  ShardReader(std::string directory, std::span<const ShardEntry> shards);
+
+  /// Throws Damage unless `bytes` from `offset` on lie among the pieces of the shard.
+  void require(std::int64_t shard, std::int64_t offset, std::int64_t bytes);
+  /// Of bytes that passed `require`.
+  void read(std::int64_t shard, std::int64_t offset, std::span<std::byte> bytes);
+
+ private:
+  std::string path_of(std::int64_t shard) const;
+  const File& file(std::int64_t shard);
+  const std::vector<RangeChecksum>& table(std::int64_t shard);
+
+  std::string directory_;
+  std::span<const ShardEntry> shards_;
+  std::map<std::int64_t, std::vector<RangeChecksum>> tables_;
+  RecentlyUsed<std::int64_t, File> files_;
+  RecentlyUsed<std::pair<std::int64_t, std::int64_t>, std::string> ranges_;  ///< by shard, offset
+};
+
+}  // namespace sennit

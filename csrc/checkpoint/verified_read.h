@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/manifest.h"
+#include "storage/file.h"
+
+// A failure that says something of the file itself is Damage. One that says something of this
+// process, such as having no descriptors or no permission, stays a FileError: to fall back for it
+// would give up good steps.
+namespace sennit {
+
+[[noreturn]] void damaged(const std::string& path, std::string_view problem);
+
+File open_stored(const std::string& path);
+std::string read_stored(const File& file);
+
+void read_verified(const File& file, const Extent& extent, std::span<std::byte> bytes);
+std::string read_verified(const File& file, const Extent& extent);
+
+}  // namespace sennit

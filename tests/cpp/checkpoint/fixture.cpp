@@ -1,0 +1,167 @@
+#include "checkpoint/fixture.h"
+
+#include <algorithm>
+#include <barrier>
+#include <cstdlib>
+#include <thread>
+
+#include "core/random.h"
+#include "storage/boxes.h"
+
+namespace sennit::testing {
+namespace {
+
+struct Meeting {
+  explicit Meeting(int ranks) : barrier(ranks), texts(ranks) {}
+
+  std::barrier<> barrier;
+  Strings texts;
+};
+
+class ThreadWorld final : public World {
+ public:
+  ThreadWorld(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(meeting_.texts.size()); }
+  int local_rank() const override { return rank(); }
+  int local_size() const override { return size(); }
+  std::unique_ptr<Communicator> connect(std::span<const int>) override { fail("no teams here"); }
+  [[noreturn]] void abort(int) override { std::abort(); }
+
+  void sum(std::span<std::int64_t> values) override {
+    for (std::int64_t& value : values) {
+      const Strings terms = exchange(std::to_string(value));
+      value = 0;
+      for (const std::string& term : terms) value += std::stoll(term);
+    }
+  }
+  Strings gather(const std::string& text) override {
+    const Strings texts = exchange(text);
+    return rank_ == 0 ? texts : Strings();
+  }
+  std::string broadcast(const std::string& text, int root) override { return exchange(text)[root]; }
+
+ private:
+  Strings exchange(const std::string& text) {
+    meeting_.texts[rank_] = text;
+    meeting_.barrier.arrive_and_wait();
+    Strings texts = meeting_.texts;
+    meeting_.barrier.arrive_and_wait();
+    return texts;
+  }
+
+  Meeting& meeting_;
+  int rank_;
+};
+
+void fill(const RunRecord& record, const Piece& piece, std::int64_t first,
+          std::span<float> values) {
+  const random::Key key = random::fold(random::fold(record.tokens, piece.parameter), piece.slot);
+  const auto& [rows, cols] = piece.box;
+  for (std::int64_t i = first; i < first + std::ssize(values); ++i) {
+    const random::Key row = random::fold(key, rows.begin + i / cols.size());
+    values[i - first] = static_cast<float>(random::fold(row, cols.begin + i % cols.size()) >> 40);
+  }
+}
+
+}  // namespace
+
+Strings on_ranks(int ranks, const std::function<void(World&)>& work) {
+  Meeting meeting(ranks);
+  Strings thrown(ranks);
+  const auto run = [&](int rank) {
+    try {
+      ThreadWorld world(meeting, rank);
+      work(world);
+    } catch (const Refusal& refusal) {
+      thrown[rank] = fmt::format("refused: {}", refusal.what());
+    } catch (const Error& error) {
+      thrown[rank] = fmt::format("failed: {}", error.what());
+    }
+  };
+  std::vector<std::thread> threads;
+  for (int rank = 1; rank < ranks; ++rank) threads.emplace_back(run, rank);
+  run(0);
+  for (std::thread& thread : threads) thread.join();
+  return thrown;
+}
+
+RunRecord record_at(std::int64_t step) {
+  return {.step = step,
+          .updates = step / 2,
+          .skipped_in_a_row = 1,
+          .tokens = 1000 * step,
+          .sources = {{"data/caf\xc3\xa9", 0xfedcba9876543210U, 16, 8 * step}},
+          .precision = "bf16",
+          .config = "run:\n  dir: \"a\\b\"\n",
+          .model = R"({"family": "llama"})",
+          .tokenizer = "null",
+          .attachments = {{"tokenizer.model", std::string("\0\xff{", 3)}},
+          .shapes = {{"blocks.0.up", {7, 5}}, {"norm", {5}}, {"frozen", {2, 3}}}};
+}
+
+std::vector<Piece> pieces_of(const RunRecord& record, Cut cut, int rank) {
+  std::vector<Piece> pieces;
+  for (const auto& [name, shape] : record.shapes) {
+    const Box whole = whole_box(shape);
+    const Box box{part_of(whole.rows.end, cut.rows, rank / cut.cols),
+                  part_of(whole.cols.end, cut.cols, rank % cut.cols)};
+    pieces.push_back({name, std::string(kWeightSlot), box});
+    if (name != "frozen") pieces.push_back({name, "moment", box});
+  }
+  return pieces;
+}
+
+FetchPiece fetch_from(const RunRecord& record, const std::vector<Piece>& pieces) {
+  return [&](std::size_t index, std::int64_t first, std::span<float> values) {
+    fill(record, pieces.at(index), first, values);
+  };
+}
+
+void check_values(const Checkpoint& checkpoint, const std::vector<Piece>& pieces) {
+  for (const Piece& piece : pieces) {
+    std::vector<float> values(piece.box.size(), -1), expected(piece.box.size());
+    checkpoint.read(piece, values);
+    fill(checkpoint.record(), piece, 0, expected);
+    if (values != expected) fail("wrong values in {} {}", piece.parameter, format_box(piece.box));
+  }
+}
+
+Strings try_save(const std::string& run_dir, const RunRecord& record, Cut cut,
+                 std::optional<int> keep) {
+  return on_ranks(cut.ranks(), [&](World& world) {
+    const std::vector<Piece> pieces = pieces_of(record, cut, world.rank());
+    save_checkpoint(world, run_dir, record, pieces, fetch_from(record, pieces), keep);
+  });
+}
+
+void save(const std::string& run_dir, const RunRecord& record, Cut cut, std::optional<int> keep) {
+  for (const std::string& thrown : try_save(run_dir, record, cut, keep)) {
+    if (!thrown.empty()) fail("{}", thrown);
+  }
+}
+
+Resumed resume(const std::string& run_dir, Cut cut) {
+  std::vector<Resumed> ranks(cut.ranks());
+  const Strings thrown = on_ranks(cut.ranks(), [&](World& world) {
+    Resumed& own = ranks[world.rank()];
+    RunRecord loaded;
+    const auto load = [&](const Checkpoint& checkpoint) {
+      loaded = checkpoint.record();
+      check_values(checkpoint, pieces_of(loaded, cut, world.rank()));
+    };
+    const auto warn = [&](const std::string& warning) { own.warnings.push_back(warning); };
+    if (resume_checkpoint(world, run_dir, load, warn)) own.record = loaded;
+  });
+  const auto step_of = [](const Resumed& rank) { return rank.record ? rank.record->step : -1; };
+  for (int rank = 1; rank < cut.ranks(); ++rank) {
+    expect(step_of(ranks[rank]) == step_of(ranks[0]) && thrown[rank] == thrown[0] &&
+               ranks[rank].warnings == ranks[0].warnings,
+           "all ranks end a resume alike");
+  }
+  ranks[0].thrown = thrown[0];
+  return ranks[0];
+}
+
+}  // namespace sennit::testing
