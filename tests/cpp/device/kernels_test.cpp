@@ -1,0 +1,446 @@
+// Element-wise kernels, tables, norms, the loss and the optimizer, on any back end.
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "catch.h"
+#include "core/random.h"
+#include "trial.h"
+
+namespace sennit::test {
+namespace {
+
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr DType f32 = DType::f32, bf16 = DType::bf16, i32 = DType::i32;
+
+/// Less than a vector, ragged, whole vectors, and two that are worth several threads.
+template <class Body>
+void for_shapes(const Body& body, std::initializer_list<DType> dtypes = {f32, bf16}) {
+  for (const DType dtype : dtypes) {
+    for (const auto& [rows, cols] : {std::pair{1, 1}, {5, 37}, {4, 64}, {191, 173}, {1, 33001}}) {
+      body(Shape{dtype, rows, cols});
+    }
+  }
+}
+
+/// Options are tried on the small shapes alone, which keeps the suite quick.
+template <class Body>
+void for_options(const Shape& shape, int options, const Body& body) {
+  for (int bits = shape.size() < 1000 ? 0 : (1 << options) - 1; bits < 1 << options; ++bits) {
+    INFO("options " << bits);
+    body([bits](int option) { return (bits >> option & 1) != 0; });
+  }
+}
+
+/// Puts a NaN in row 1 and an infinity in row 2, if the matrix is the ragged one.
+Values poisoned(Values values) {
+  if (values.rows == 5) {
+    values(1, 0) = kNan;
+    values(2, values.cols - 1) = kInfinity;
+  }
+  return values;
+}
+
+double sum_over(int64_t count, const std::function<double(int64_t)>& term) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += term(i);
+  return sum;
+}
+
+/// `before`, plus the sum of each column of `term`.
+Values plus_column_sums(const Values& before, int64_t rows,
+                        const std::function<double(int64_t, int64_t)>& term) {
+  return tabulate(before, [&](auto, auto c) {
+    return before(0, c) + sum_over(rows, [&](auto r) { return term(r, c); });
+  });
+}
+
+TEST_CASE("fill sets every element") {
+  for_shapes(
+      [](Shape shape) {
+        Trial t;
+        t.call("fill", {}, {t.output(constant(shape, 0.3), Trial::kExact)}, {{"value", 0.3}})
+            .check();
+      },
+      {f32, bf16, DType::f64});
+}
+
+TEST_CASE("copy converts between any two types") {
+  for_shapes([](Shape shape) {
+    const Values x = poisoned(noise(shape));
+    for (const DType dtype : {f32, bf16}) {
+      Trial t;
+      const Values y{{dtype, shape.rows, shape.cols}, x.data};
+      t.call("copy", {t.input(x)}, {t.output(y, Trial::kExact)}).check();
+    }
+  });
+}
+
+TEST_CASE("narrowing rounds to nearest, ties to even, and keeps a NaN") {
+  const auto low_nan = std::bit_cast<float>(0x7fffffffU);  // rounding it up would give -0
+  const Values x{
+      {f32, 1, 7},
+      {1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1.01p-8, -1 - 0x3p-8, 0x1.fffffep127, low_nan, -kInfinity}};
+  const Values y{{bf16, 1, 7},
+                 {1, 1 + 0x1p-6, 1 + 0x1p-7, -1 - 0x1p-6, kInfinity, kNan, -kInfinity}};
+  Trial t;
+  t.call("copy", {t.input(x)}, {t.output(y, Trial::kExact)}).check();
+}
+
+TEST_CASE("add and multiply take a matrix or one row") {
+  for_shapes([](Shape shape) {
+    for_options(shape, 2, [&](auto option) {
+      const bool add = option(0), one_row = option(1);
+      const Values a = poisoned(noise(shape));
+      const Values b = noise({shape.dtype, one_row ? 1 : shape.rows, shape.cols});
+      const Values y = tabulate(shape, [&](auto r, auto c) {
+        return add ? a(r, c) + b(r % b.rows, c) : a(r, c) * b(r % b.rows, c);
+      });
+      Trial t;
+      const Operand first = t.input(a);
+      t.call(add ? "add" : "multiply", {first, t.input(b)},
+             {t.output_over(first, y, Trial::kExact)})
+          .check();
+    });
+  });
+}
+
+TEST_CASE("affine scales and shifts") {
+  for_shapes([](Shape shape) {
+    const Values x = poisoned(noise(shape));
+    Trial t;
+    const Operand in = t.input(x);
+    const Values y = tabulate(shape, [&](auto r, auto c) { return -1.5 * x(r, c) + 0.25; });
+    t.call("affine", {in}, {t.output_over(in, y)}, {{"scale", -1.5}, {"shift", 0.25}}).check();
+  });
+}
+
+double activate(Activation function, double x) {
+  switch (function) {
+    case Activation::gelu:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+    case Activation::silu: return x / (1 + std::exp(-x));
+    case Activation::relu: return x <= 0 ? 0 : x;
+    default: return std::tanh(x);
+  }
+}
+
+void check_activation(Activation function, const Values& x, bool gated, bool dgate) {
+  INFO("function " << static_cast<int>(function));
+  const Values gate = gated ? noise(x) : constant(x, 1), dy = poisoned(noise(x));
+  const auto f = [&](auto r, auto c, double shift) { return activate(function, x(r, c) + shift); };
+  const Values y = tabulate(x, [&](auto r, auto c) { return f(r, c, 0) * gate(r, c); });
+  const Values dx = tabulate(x, [&](auto r, auto c) {
+    return dy(r, c) * gate(r, c) * (f(r, c, 1e-7) - f(r, c, -1e-7)) / 2e-7;
+  });
+  const Values dg = tabulate(x, [&](auto r, auto c) { return dy(r, c) * f(r, c, 0); });
+  Trial t;
+  const Operand in = t.input(x), in_gate = gated ? t.input(gate) : Operand{}, in_dy = t.input(dy);
+  t.call("activation", {in, in_gate}, {t.output(y)}, {{"function", function}})
+      .call("activation_backward", {in_dy, in, in_gate},
+            {t.output_over(in_dy, dx), dgate ? t.output(dg) : Operand{}}, {{"function", function}})
+      .check();
+}
+
+TEST_CASE("activations and their gradients") {
+  for_shapes([](Shape shape) { check_activation(Activation::silu, noise(shape, 2), true, true); });
+  for (const auto function :
+       {Activation::gelu, Activation::silu, Activation::relu, Activation::tanh}) {
+    for (const DType dtype : {f32, bf16}) {
+      Values x = noise({dtype, 5, 37}, 2);
+      x(3, 3) = kNan;
+      check_activation(function, x, false, false);
+      check_activation(function, x, true, false);
+      check_activation(function, x, true, true);
+      check_activation(function, noise({dtype, 3, 37}, 0.01), true, true);
+      check_activation(function, {{dtype, 1, 6}, {-3008, -200, -90, 1, 90, 200}}, true, true);
+    }
+  }
+}
+
+TEST_CASE("dropout follows the logical position") {
+  for_shapes([](Shape shape) {
+    for (const double rate : {0.0, 0.6}) {
+      const Values x = poisoned(noise(shape));
+      const Values y = tabulate(shape, [&](auto r, auto c) {
+        const auto bits = random::mask_bits(random::fold(random::fold(kKey, 7), 100 + r), 11 + c);
+        return x(r, c) * (bits < random::drop_threshold(rate) ? 0 : 1 / (1 - rate));
+      });
+      Trial t;
+      const Operand in = t.input(x);
+      t.call("dropout", {in, t.input(key_words())}, {t.output_over(in, y)},
+             {{"rate", rate}, {"site", 7}, {"first_row", 100}, {"first_column", 11}})
+          .check();
+    }
+  });
+}
+
+TEST_CASE("column_sum adds to its output") {
+  for_shapes([](Shape shape) {
+    const Values x = poisoned(noise(shape)), before = noise({f32, 1, shape.cols});
+    Trial t;
+    const Values y = plus_column_sums(before, x.rows, x);
+    t.call("column_sum", {t.input(x)}, {t.updated(before, y)}).check();
+  });
+}
+
+TEST_CASE("embedding serves only the ids of its slice") {
+  for_shapes([](Shape shape) {
+    constexpr int64_t kFirst = 20, kEntries = 5;
+    if (shape.cols > 1000) return;
+    const Values ids =
+        tabulate({i32, shape.rows, 1}, [](auto r, auto) { return 18 + (r * 4 + 2) % 9; });
+    const Values table = poisoned(noise({shape.dtype, kEntries, shape.cols}));
+    const Values dy = poisoned(noise(shape)), before = noise({f32, kEntries, shape.cols});
+    Values y = constant(shape, 0), dtable = before;
+    for (int64_t r = 0; r < shape.rows; ++r) {
+      const auto entry = static_cast<int64_t>(ids(r, 0)) - kFirst;
+      for (int64_t c = 0; entry >= 0 && entry < kEntries && c < shape.cols; ++c) {
+        y(r, c) = table(entry, c);
+        dtable(entry, c) += dy(r, c);
+      }
+    }
+    Trial t;
+    const Operand in = t.input(ids);
+    t.call("embedding", {in, t.input(table)}, {t.output(y, Trial::kExact)}, {{"first_id", kFirst}})
+        .call("embedding_gradient", {t.input(dy), in}, {t.updated(before, dtable)},
+              {{"first_id", kFirst}})
+        .check();
+  });
+}
+
+TEST_CASE("rotary turns each head both ways") {
+  for (const DType dtype : {f32, bf16}) {
+    for (const auto& [rows, dim] : {std::pair{5, 2}, {5, 42}, {180, 64}}) {
+      const int64_t half = dim / 2;
+      const Values x = poisoned(noise({dtype, rows, 3L * dim})), table = noise({f32, 11, dim});
+      const Values positions = tabulate({i32, rows, 1}, [](auto r, auto) { return r * 5 % 11; });
+      for (const bool inverse : {false, true}) {
+        const Values y = tabulate(x, [&](auto r, auto c) {
+          const auto position = static_cast<int64_t>(positions(r, 0));
+          const double sine = table(position, half + c % half) * (inverse ? -1 : 1);
+          const double partner = c % (2 * half) < half ? -x(r, c + half) : x(r, c - half);
+          return x(r, c) * table(position, c % half) + partner * sine;
+        });
+        Trial t;
+        const Operand in = t.input(x);
+        t.call("rotary", {in, t.input(positions), t.input(table)}, {t.output_over(in, y)},
+               {{"inverse", inverse}})
+            .check();
+      }
+    }
+  }
+}
+
+constexpr double kEps = 1e-3;
+
+Values norm_statistics(const Values& x, bool centered) {
+  const auto width = static_cast<double>(x.cols);
+  return tabulate({f32, x.rows, 2}, [&](auto r, auto which) {
+    const double mean = centered ? sum_over(x.cols, [&](auto c) { return x(r, c); }) / width : 0;
+    const double squares = sum_over(x.cols, [&](auto c) { return std::pow(x(r, c) - mean, 2); });
+    return which == 0 ? mean : 1 / std::sqrt(squares / width + kEps);
+  });
+}
+
+TEST_CASE("norm is layer or RMS norm, of the rounded sum") {
+  for_shapes([](Shape shape) {
+    for_options(shape, 4, [&](auto option) {
+      const bool centered = option(0), biased = option(1), joined = option(2);
+      const Shape row{shape.dtype, 1, shape.cols};
+      const Values x = poisoned(noise(shape, 1, 3)), gain = noise(row);
+      const Values bias = biased ? noise(row) : constant(row, 0);
+      const Values residual = joined ? noise(shape) : constant(shape, 0);
+      const Values sum = tabulate(
+          shape, [&](auto r, auto c) { return rounded(shape.dtype, x(r, c) + residual(r, c)); });
+      const Values statistics = norm_statistics(sum, centered);
+      const Values y = tabulate(shape, [&](auto r, auto c) {
+        return (sum(r, c) - statistics(r, 0)) * statistics(r, 1) * gain(0, c) + bias(0, c);
+      });
+      Trial t;
+      const Attributes attributes{{"eps", kEps}, {"centered", centered}};
+      const Operand in_gain = t.input(gain), in_bias = biased ? t.input(bias) : Operand{};
+      const Operand fused = t.output(y);
+      t.call("norm", {t.input(x), in_gain, in_bias, joined ? t.input(residual) : Operand{}},
+             {fused, t.output(statistics),
+              joined && option(3) ? t.output(sum, Trial::kExact) : Operand{}},
+             attributes);
+      if (joined && shape.rows != 5) {  // a NaN equals nothing
+        const Operand apart = t.output(y);
+        t.call("norm", {t.input(sum), in_gain, in_bias, {}}, {apart, t.output(statistics), {}},
+               attributes);
+        t.same_bits(fused, apart);
+      }
+      t.check();
+    });
+  });
+}
+
+TEST_CASE("norm_backward gives the gradients of input, gain and bias") {
+  for_shapes([](Shape shape) {
+    if (shape.cols == 1) shape.cols = 3;  // the gradient of one feature is all cancellation
+    for_options(shape, 4, [&](auto option) {
+      const bool centered = option(0), added = option(1);
+      const Values x = noise(shape, 1, 1), dy = poisoned(noise(shape));
+      const Values gain = noise({shape.dtype, 1, shape.cols}), before = noise({f32, 1, shape.cols});
+      const Values addend = added ? noise(shape) : constant(shape, 0);
+      const Values statistics = norm_statistics(x, centered);
+      const auto unit = [&](auto r, auto c) {
+        return (x(r, c) - statistics(r, 0)) * statistics(r, 1);
+      };
+      const Values means = tabulate({f32, shape.rows, 2}, [&](auto r, auto which) {
+        const auto term = [&](auto c) { return dy(r, c) * gain(0, c) * (which ? unit(r, c) : 1); };
+        return which || centered ? sum_over(shape.cols, term) / static_cast<double>(shape.cols) : 0;
+      });
+      const Values dx = tabulate(shape, [&](auto r, auto c) {
+        return (dy(r, c) * gain(0, c) - means(r, 0) - unit(r, c) * means(r, 1)) * statistics(r, 1) +
+               addend(r, c);
+      });
+      const Values dgain =
+          plus_column_sums(before, x.rows, [&](auto r, auto c) { return dy(r, c) * unit(r, c); });
+      Trial t;
+      const Operand in = t.input(dy);
+      t.call("norm_backward",
+             {in, t.input(x), t.input(gain), t.input(statistics),
+              added ? t.input(addend) : Operand{}},
+             {t.output_over(in, dx, 1e-5), option(2) ? t.updated(before, dgain) : Operand{},
+              option(3) ? t.updated(before, plus_column_sums(before, x.rows, dy)) : Operand{}},
+             {{"centered", centered}})
+          .check();
+    });
+  });
+}
+
+TEST_CASE("the loss joins slices of the vocabulary") {
+  for_shapes([](Shape shape) {
+    for_options(shape, 1, [&](auto option) {
+      const int64_t rows = shape.rows, slices = option(0) ? 3 : 1, first_id = option(0) ? 50 : 0;
+      const Shape column{f32, rows, 1};
+      Values logits = poisoned(noise(shape, 3));
+      if (rows == 5) logits(3, 1) = -kInfinity;
+      // Some targets lie in the slices on either side.
+      const Values targets = tabulate({i32, rows, 1}, [&](auto r, auto) {
+        return first_id + (shape.cols + r * 2) % (shape.cols + 2) - 1;
+      });
+      const Values own = tabulate(column, [&](auto r, auto) {
+        return std::log(sum_over(shape.cols, [&](auto c) { return std::exp(logits(r, c)); }));
+      });
+      Values parts = noise({f32, slices * rows, 1}, 2, 5);
+      for (int64_t r = 0; r < rows; ++r) parts(slices / 2 * rows + r, 0) = own(r, 0);
+      const Values lse = tabulate(column, [&](auto r, auto) {
+        return std::log(sum_over(slices, [&](auto k) { return std::exp(parts(k * rows + r, 0)); }));
+      });
+      const auto target = [&](auto r) { return static_cast<int64_t>(targets(r, 0)) - first_id; };
+      const Values loss = tabulate(column, [&](auto r, auto) {
+        return target(r) >= 0 && target(r) < shape.cols ? lse(r, 0) - logits(r, target(r)) : 0;
+      });
+      const Values dloss = noise(column);
+      Values given = lse;  // as fp32, with the NaN that an infinite logit may have left in it
+      for (double& value : given.data) value = std::isfinite(value) ? rounded(f32, value) : kNan;
+      const Values dlogits = tabulate(shape, [&](auto r, auto c) {
+        return dloss(r, 0) * (std::exp(logits(r, c) - given(r, 0)) - (c == target(r) ? 1 : 0));
+      });
+      Trial t;
+      const Operand in = t.input(logits), in_targets = t.input(targets);
+      t.call("logsumexp", {in}, {t.output(own)})
+          .call("cross_entropy", {in, in_targets, t.input(parts)}, {t.output(loss), t.output(lse)},
+                {{"first_id", first_id}})
+          .call("cross_entropy_backward", {t.input(dloss), in, in_targets, t.input(given)},
+                {t.output_over(in, dlogits)}, {{"first_id", first_id}})
+          .check();
+    });
+  });
+}
+
+TEST_CASE("logsumexp takes logits whose exponentials overflow or vanish") {
+  const Values logits{{f32, 3, 2}, {1000, 1000, -1000, -1000, -kInfinity, -kInfinity}};
+  const Values y{{f32, 3, 1}, {1000 + std::numbers::ln2, -1000 + std::numbers::ln2, -kInfinity}};
+  Trial t;
+  t.call("logsumexp", {t.input(logits)}, {t.output(y)}).check();
+}
+
+TEST_CASE("sum adds to a float64 total") {
+  for_shapes(
+      [](Shape shape) {
+        for (const bool squared : {false, true}) {
+          const Values x = poisoned(noise(shape, 1, 2));
+          const Shape one{DType::f64, 1, 1};
+          const double sum =
+              sum_over(x.size(), [&](auto i) { return std::pow(x.data[i], 1 + squared); });
+          Trial t;
+          t.call("sum", {t.input(x)}, {t.updated(constant(one, 7), constant(one, 7 + sum), 2e-7)},
+                 {{"squared", squared}})
+              .check();
+        }
+      },
+      {f32});
+}
+
+void check_adamw(Shape shape, double sum_squares, double clip, bool narrowed) {
+  constexpr double kBeta1 = 0.9, kBeta2 = 0.999, kAdamEps = 1e-3, kDecay = 0.1, kRate = 0.25 * 0.5;
+  const Shape state{f32, shape.rows, shape.cols};
+  const Values gradient = noise(shape), master = noise(state), mean = noise(state);
+  const Values variance =
+      tabulate(state, [](auto, auto c) { return static_cast<double>(c % 4) / 64; });
+  const Values rates{{f32, 1, 3}, {0.25, 0.5, 0.125}},
+      stale = constant({bf16, shape.rows, shape.cols}, 3);
+  Values m = mean, v = variance, w = master;
+  const bool skipped = !std::isfinite(sum_squares);
+  const double scale = clip == 0 ? 1 : std::min(1.0, clip / (std::sqrt(sum_squares) + 1e-6));
+  for (int64_t i = 0; i < shape.size() && !skipped; ++i) {
+    const double g = gradient.data[i] * scale;
+    m.data[i] = kBeta1 * m.data[i] + (1 - kBeta1) * g;
+    v.data[i] = kBeta2 * v.data[i] + (1 - kBeta2) * g * g;
+    w.data[i] = w.data[i] * (1 - kRate * kDecay) -
+                kRate * (m.data[i] / 0.5) / (std::sqrt(v.data[i] / 0.125) + kAdamEps);
+  }
+  const double tolerance = skipped ? Trial::kExact : Trial::kClose;
+  Trial t;
+  t.call("adamw",
+         {t.input(gradient), t.input(rates), t.input(constant({DType::f64, 1, 1}, sum_squares))},
+         {t.updated(master, w, tolerance), t.updated(mean, m, tolerance),
+          t.updated(variance, v, tolerance),
+          narrowed ? t.updated(stale, skipped ? stale : Values{stale, w.data}, tolerance)
+                   : Operand{}},
+         {{"beta1", kBeta1},
+          {"beta2", kBeta2},
+          {"eps", kAdamEps},
+          {"weight_decay", kDecay},
+          {"lr_scale", 0.5},
+          {"clip", clip}})
+      .check();
+}
+
+TEST_CASE("adamw clips, updates, and skips a step that is not finite") {
+  for_shapes([](Shape shape) { check_adamw(shape, 16, 1, true); });
+  for (const double sum_squares : {0.0, 0.25, 16.0, kInfinity, kNan}) {
+    for (const double clip : {0.0, 1.0}) {
+      check_adamw({f32, 1, 37}, sum_squares, clip, false);
+      check_adamw({f32, 1, 37}, sum_squares, clip, true);
+    }
+  }
+}
+
+TEST_CASE("bind names what is wrong with a call") {
+  for (const auto& device : devices()) {
+    const Memory memory = device->allocate(Tier::device, 4096);
+    const Tensor x{{f32, 2, 3}, 3, memory.get()};
+    const auto error = [&](const KernelCall& call) {
+      return message_of<Error>([&] { device->bind(call); });
+    };
+    CHECK_THAT(error({"subtract", {x, x}, {x}}), mentions("'subtract'"));
+    CHECK_THAT(error({"add", {x}, {x}}), mentions("more operands"));
+    CHECK_THAT(error({"add", {x, x, x}, {x}}), mentions("fewer operands"));
+    CHECK_THAT(error({"add", {x, {}}, {x}}), mentions("'b'"));
+    CHECK_THAT(error({"add", {x, {{f32, 3, 3}, 3, x.data}}, {x}}), mentions("'b'"));
+    CHECK_THAT(error({"add", {x, x}, {{{f32, 2, 4}, 4, x.data}}}), mentions("'y'"));
+    CHECK_THAT(error({"add", {x, x}, {{{i32, 2, 3}, 3, x.data}}}), mentions("int32"));
+    CHECK_THAT(error({"add", {x, x}, {{x, 2, x.data}}}), mentions("overlap"));
+    CHECK_THAT(error({"affine", {x}, {x}, {{"scale", 1}}}), mentions("'shift'"));
+  }
+}
+
+}  // namespace
+}  // namespace sennit::test

@@ -1,0 +1,177 @@
+// Linear layers and attention, on any back end.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "catch.h"
+#include "core/random.h"
+#include "trial.h"
+
+namespace sennit::test {
+namespace {
+
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kLongSum = 1e-5;
+
+double dot(const double* a, int64_t a_step, const double* b, int64_t b_step, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += a[i * a_step] * b[i * b_step];
+  return sum;
+}
+
+void check_linear(DType dtype, int64_t n, int64_t in, int64_t out, bool poison = false) {
+  INFO(n << " rows, " << in << " to " << out << " features");
+  Values x = noise({dtype, n, in}), dy = noise({dtype, n, out});
+  const Values w = noise({dtype, out, in}), bias = noise({dtype, 1, out});
+  const Values before = noise({DType::f32, out, in});
+  if (poison) {
+    x(1, 2) = kNan;
+    dy(2, 1) = kInfinity;
+  }
+  const double *xs = x.data.data(), *dys = dy.data.data(), *ws = w.data.data();
+  const Values y =
+      tabulate(dy, [&](auto r, auto c) { return dot(xs + r * in, 1, ws + c * in, 1, in); });
+  const Values biased = tabulate(y, [&](auto r, auto c) { return y(r, c) + bias(0, c); });
+  const Values dx =
+      tabulate(x, [&](auto r, auto c) { return dot(dys + r * out, 1, ws + c, in, out); });
+  const Values dw = tabulate(
+      before, [&](auto r, auto c) { return before(r, c) + dot(dys + r, out, xs + c, in, n); });
+  Trial t;
+  const Operand in_x = t.input(x), in_w = t.input(w), in_dy = t.input(dy);
+  t.call("linear", {in_x, in_w, {}}, {t.output(y, kLongSum)})
+      .call("linear", {in_x, in_w, t.input(bias)}, {t.output(biased, kLongSum)})
+      .call("linear_input_gradient", {in_dy, in_w}, {t.output(dx, kLongSum)})
+      .call("linear_weight_gradient", {in_dy, in_x}, {t.updated(before, dw, kLongSum)})
+      .check();
+}
+
+TEST_CASE("a linear layer's three products", "[products]") {
+  // A size of 1 is a special case in libraries, and a long one spans several panels.
+  constexpr std::array<int64_t, 3> kSizes[] = {
+      {1, 1, 1},    {1, 19, 33},    {19, 1, 33},   {19, 33, 1},   {7, 5, 3},
+      {64, 64, 64}, {131, 67, 101}, {2053, 5, 11}, {5, 2053, 11}, {11, 5, 2053}};
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    for (const auto& [n, in, out] : kSizes) check_linear(dtype, n, in, out);
+    check_linear(dtype, 9, 21, 35, true);
+  }
+}
+
+TEST_CASE("a linear layer may have no outputs, as an empty slice of a vocabulary does",
+          "[products]") {
+  check_linear(DType::f32, 4, 5, 0);
+  check_linear(DType::bf16, 4, 5, 0);
+}
+
+struct Attention {
+  int64_t sequences, length, heads, kv_heads, dim;
+  double rate = 0, deviation = 1;
+};
+
+constexpr int64_t kSite = 3, kFirstRow = 640, kFirstHead = 2;
+
+/// `o` is rounded for the backward pass, as the kernel gets it.
+struct AttentionReference {
+  AttentionReference(const Attention& a, Values& q, Values& k, Values& v, Values& dout,
+                     double scale)
+      : o(constant(q, 0)), dq(o), dk(constant(k, 0)), dv(dk) {
+    const auto add = [&](double* to, double weight, const double* from) {
+      for (int64_t d = 0; d < a.dim; ++d) to[d] += weight * from[d];
+    };
+    for (int64_t r = 0; r < q.rows; ++r) {
+      for (int64_t h = 0; h < a.heads; ++h) {
+        const int64_t seen = r % a.length + 1, start = r + 1 - seen;
+        const int64_t col = h * a.dim, kv_col = h / (a.heads / a.kv_heads) * a.dim;
+        const auto key =
+            random::fold(random::fold(random::fold(kKey, kSite), kFirstHead + h), kFirstRow + r);
+        const auto mask = [&](int64_t j) {
+          return random::mask_bits(key, j) < random::drop_threshold(a.rate) ? 0 : 1 / (1 - a.rate);
+        };
+        std::vector<double> p(seen);
+        for (int64_t j = 0; j < seen; ++j) {
+          p[j] = scale * dot(&q(r, col), 1, &k(start + j, kv_col), 1, a.dim);
+        }
+        const double peak = *std::max_element(p.begin(), p.end());
+        double sum = 0, delta = 0;
+        for (double& score : p) sum += score = std::exp(score - peak);
+        for (int64_t j = 0; j < seen; ++j) {
+          p[j] /= sum;
+          add(&o(r, col), p[j] * mask(j), &v(start + j, kv_col));
+        }
+        for (int64_t d = col; d < col + a.dim; ++d) delta += rounded(o.dtype, o(r, d)) * dout(r, d);
+        for (int64_t j = 0; j < seen; ++j) {
+          const double dp = mask(j) * dot(&dout(r, col), 1, &v(start + j, kv_col), 1, a.dim);
+          add(&dq(r, col), scale * p[j] * (dp - delta), &k(start + j, kv_col));
+          add(&dk(start + j, kv_col), scale * p[j] * (dp - delta), &q(r, col));
+          add(&dv(start + j, kv_col), p[j] * mask(j), &dout(r, col));
+        }
+      }
+    }
+  }
+
+  Values o, dq, dk, dv;
+};
+
+using Poison = std::function<void(Values& q, Values& k, Values& v, Values& dout)>;
+
+void check_attention(const Attention& a, const Poison& poison = {}) {
+  INFO(a.sequences << " x " << a.length << ", " << a.heads << "/" << a.kv_heads << " heads of "
+                   << a.dim << ", rate " << a.rate);
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const int64_t rows = a.sequences * a.length;
+    Values q = noise({dtype, rows, a.heads * a.dim}, a.deviation), dout = noise(q);
+    Values k = noise({dtype, rows, a.kv_heads * a.dim}), v = noise(k);
+    if (poison) poison(q, k, v, dout);
+    const double scale = 1 / std::sqrt(a.dim);
+    const AttentionReference want(a, q, k, v, dout, scale);
+    const Attributes attributes{{"seq_len", a.length},     {"head_dim", a.dim},
+                                {"scale", scale},          {"rate", a.rate},
+                                {"site", kSite},           {"first_row", kFirstRow},
+                                {"first_head", kFirstHead}};
+    // A score's rounding error grows with its size, and a weight's relative error is just that.
+    const double tolerance = Trial::kClose * a.deviation;
+    Trial t;
+    const Operand in_q = t.input(q), in_k = t.input(k), in_v = t.input(v);
+    const Operand key = a.rate > 0 ? t.input(key_words()) : Operand{};
+    const Operand statistics = t.opaque({DType::f32, rows, a.heads});
+    t.call("attention", {in_q, in_k, in_v, key}, {t.output(want.o, tolerance), statistics},
+           attributes)
+        .call("attention_backward",
+              {t.input(dout), in_q, in_k, in_v, t.input(want.o), statistics, key},
+              {t.output(want.dq, tolerance), t.output(want.dk, tolerance),
+               t.output(want.dv, tolerance)},
+              attributes)
+        .check();
+  }
+}
+
+TEST_CASE("attention at any length, head size and grouping") {
+  check_attention({3, 2, 2, 2, 1});
+  check_attention({2, 17, 4, 2, 8});
+  check_attention({3, 64, 2, 1, 32});
+  check_attention({2, 65, 3, 3, 5});
+  check_attention({1, 163, 3, 1, 24});
+  check_attention({1, 130, 1, 1, 64});
+  check_attention({1, 35, 2, 2, 81});
+}
+
+TEST_CASE("attention drops by the logical position") {
+  check_attention({3, 19, 4, 2, 8, 0.3});
+  check_attention({1, 141, 2, 1, 16, 0.6});
+}
+
+TEST_CASE("attention takes scores whose exponentials overflow") {
+  check_attention({1, 150, 2, 1, 8, 0, 60});
+}
+
+TEST_CASE("attention passes on a NaN, to its own head and sequence alone") {
+  const Attention a{2, 70, 2, 2, 6};
+  check_attention(a, [](Values& q, Values&, Values&, Values&) { q(69, 1) = kNan; });
+  check_attention(a, [](Values&, Values& k, Values&, Values&) { k(70, 7) = kNan; });
+  check_attention(a, [](Values&, Values&, Values& v, Values&) { v(0, 7) = kInfinity; });
+  check_attention(a, [](Values&, Values&, Values&, Values& dout) { dout(139, 0) = kNan; });
+}
+
+}  // namespace
+}  // namespace sennit::test
