@@ -25,7 +25,7 @@ class World {
   /// Called by the two or more `ranks` alone, each making its teams in one global order.
   virtual std::unique_ptr<Communicator> connect(std::span<const int> ranks) = 0;
 
-  /// Blocking, and called by every rank. `sum` allocates nothing.
+  /// Blocking, and called by every rank. `sum` allocates nothing. One thread at a time.
   virtual void sum(std::span<std::int64_t> values) = 0;
   virtual std::vector<std::string> gather(const std::string& text) = 0;  ///< empty off rank 0
   virtual std::string broadcast(const std::string& text, int root) = 0;
@@ -35,6 +35,7 @@ class World {
 };
 
 /// The job that this process belongs to: MPI's under a launcher, otherwise `solitary_world()`.
+/// At exit the ranks wait for each other; one with a non-zero status ends the job after 5 seconds.
 World& job_world();
 
 /// This process alone. It needs no MPI.

@@ -19,7 +19,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// How long a rank that exits with a failure waits for the others to exit too.
-constexpr auto kExitPatience = 10s;
+constexpr auto kExitPatience = 5s;
 constexpr int kHostTag = 0;
 
 struct Place {
@@ -163,6 +163,9 @@ class MpiWorld final : public World {
 
 /// The world is never destroyed, since streams may still be waiting in it when the process exits.
 MpiWorld& start_mpi(const Launch& launch) {
+  // On a crowded host Open MPI yields in every empty poll, which costs the poller a whole time
+  // slice of a compute thread. The transport sleeps of its own accord.
+  setenv("OMPI_MCA_mpi_yield_when_idle", "0", /*replace=*/0);
   int started_by_others = 0, threading = MPI_THREAD_SINGLE;
   check_mpi(MPI_Initialized(&started_by_others), "tell whether it has started");
   check_mpi(started_by_others

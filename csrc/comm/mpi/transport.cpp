@@ -19,6 +19,9 @@ constexpr std::chrono::nanoseconds kSpin = 30us;
 constexpr int kQuietPerNap = 8;
 constexpr std::chrono::nanoseconds kShortestNap = 30us, kLongestNap = 1ms;
 
+/// So short a piece arrives whole in one poll, which tells a napping rank that its peer has come.
+constexpr std::int64_t kFirstPieceBytes = 2 * kKiB;
+
 /// By default Linux lets a timer run 50 microseconds late, which is longer than a short nap.
 void sharpen_timers() {
   constexpr unsigned long kSlackNanoseconds = 5000;
@@ -41,7 +44,7 @@ Flow::Flow(Kind kind, void* data, std::int64_t bytes, Peer peer, std::int64_t pi
       data_(static_cast<std::byte*>(data)),
       bytes_(bytes),
       piece_bytes_(piece_bytes),
-      pieces_(std::max<std::int64_t>(1, ceil_div(bytes, piece_bytes))) {}
+      pieces_(1 + ceil_div(bytes - bytes_of(0).end, piece_bytes)) {}
 
 Flow Flow::receive(void* to, std::int64_t bytes, Peer peer, std::int64_t piece_bytes) {
   return {Kind::receive, to, bytes, peer, piece_bytes};
@@ -53,14 +56,16 @@ Flow Flow::send(const void* from, std::int64_t bytes, Peer peer, std::int64_t pi
           piece_bytes};
 }
 
-int Flow::length_of(std::int64_t piece) const {
-  return static_cast<int>(std::min(piece_bytes_, bytes_ - piece * piece_bytes_));
+Range Flow::bytes_of(std::int64_t piece) const {
+  const std::int64_t end = std::min(kFirstPieceBytes, piece_bytes_) + piece * piece_bytes_;
+  return intersect(Range{end - piece_bytes_, end}, {0, bytes_});
 }
 
 void Flow::start(std::int64_t piece, MPI_Comm comm) {
+  const Range bytes = bytes_of(piece);
   const auto post = [&](auto function) {
-    return function(data_ + piece * piece_bytes_, length_of(piece), MPI_BYTE, peer_.rank, peer_.tag,
-                    comm, &requests_[piece % kWindow]);
+    return function(data_ + bytes.begin, static_cast<int>(bytes.size()), MPI_BYTE, peer_.rank,
+                    peer_.tag, comm, &requests_[piece % kWindow]);
   };
   if (kind_ == Kind::receive) return check_mpi(post(MPI_Irecv), "start a receive");
   check_mpi(post(kind_ == Kind::send ? MPI_Isend : MPI_Issend), "start a send");
@@ -76,9 +81,9 @@ bool Flow::has_ended(std::int64_t piece) {
   if (ended && kind_ == Kind::receive) {
     int length = 0;
     check_mpi(MPI_Get_count(&status, MPI_BYTE, &length), "size a message");
-    if (length != length_of(piece)) {
-      fail("rank {} sent {} bytes where {} were expected", peer_.rank,
-           piece * piece_bytes_ + length, bytes_);
+    if (const Range expected = bytes_of(piece); length != expected.size()) {
+      fail("rank {} sent {} bytes where {} were expected", peer_.rank, expected.begin + length,
+           bytes_);
     }
   }
   return ended != 0;

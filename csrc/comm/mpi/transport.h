@@ -11,6 +11,7 @@
 #include <span>
 
 #include "comm/mpi/team.h"
+#include "core/box.h"
 
 namespace sennit {
 
@@ -40,7 +41,7 @@ class Flow {
   static constexpr int kWindow = 8;
 
   Flow(Kind kind, void* data, std::int64_t bytes, Peer peer, std::int64_t piece_bytes);
-  int length_of(std::int64_t piece) const;
+  Range bytes_of(std::int64_t piece) const;
   void start(std::int64_t piece, MPI_Comm comm);
   bool has_ended(std::int64_t piece);
 

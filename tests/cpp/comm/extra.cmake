@@ -18,7 +18,7 @@ function(add_mpi_test name)
   set_tests_properties(comm_${name} PROPERTIES ENVIRONMENT "${mpi_environment}" TIMEOUT 300)
 endfunction()
 
-set(memory OMPI_MCA_btl=^tcp,ofi,openib,uct,usnic)
+set(memory OMPI_MCA_btl=self,vader)
 set(tcp OMPI_MCA_btl=self,tcp)
 add_mpi_test(1_rank RANKS 1 CASES "[world]" STATUS 0 ENVIRONMENT ${memory})
 add_mpi_test(3_ranks_tcp RANKS 3 CASES "[world],[ranks]" STATUS 0 ENVIRONMENT ${tcp})
