@@ -1,7 +1,5 @@
 #include "device/cpu/cpu_device.h"
 
-#include <hwy/targets.h>
-
 #include <unordered_map>
 
 #include "device/cpu/blas/blas.h"
@@ -11,14 +9,6 @@
 
 namespace sennit::cpu {
 namespace {
-
-/// The target that Highway dispatches to: the best, which has the lowest bit.
-std::string_view simd_target() {
-  const std::int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
-  const std::int64_t best = targets & -targets;
-  if (best == HWY_AVX3) return "AVX-512";
-  return best == HWY_AVX2 || best == HWY_NEON ? hwy::TargetName(best) : "baseline";
-}
 
 bool has_bf16(const std::vector<Tensor>& operands) {
   return std::any_of(operands.begin(), operands.end(),

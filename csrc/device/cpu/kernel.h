@@ -119,7 +119,10 @@ struct Kernel {
   Work (*bf16)(Binding&);  ///< taken when any operand is bf16
 };
 
-/// The tables of the files in kernels/, for the best SIMD target of this processor.
+/// The best of the compiled SIMD targets that this processor has.
+std::string_view simd_target();
+
+/// The tables of the files in kernels/, for that target.
 std::span<const Kernel> attention_kernels();
 std::span<const Kernel> elementwise_kernels();
 std::span<const Kernel> linear_kernels();

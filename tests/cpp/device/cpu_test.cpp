@@ -20,12 +20,13 @@ const std::vector<std::unique_ptr<Device>>& devices() {
   static const auto all = [] {
     std::vector<std::unique_ptr<Device>> list;
     list.push_back(cpu::make_device({.threads = 1}));
+    const int64_t supported = hwy::SupportedTargets();
     for (const int64_t disabled : {0LL, HWY_AVX3, HWY_AVX3 | HWY_AVX2 | HWY_NEON}) {
-      hwy::DisableTargets(disabled);
+      hwy::SetSupportedTargetsForTest(supported & ~disabled);
       auto device = cpu::make_device({.threads = 3});
       if (device->description() != list.back()->description()) list.push_back(std::move(device));
     }
-    hwy::DisableTargets(0);
+    hwy::SetSupportedTargetsForTest(0);
     return list;
   }();
   return all;
