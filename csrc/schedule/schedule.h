@@ -5,10 +5,9 @@
 #include <string_view>
 #include <vector>
 
-namespace sennit {
+#include "core/phase.h"
 
-/// F, B (input gradients) and W (weight gradients).
-enum class Phase : std::uint8_t { forward, backward, weight };
+namespace sennit {
 
 struct Action {
   Phase phase = Phase::forward;

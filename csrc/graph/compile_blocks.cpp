@@ -1,0 +1,137 @@
+#include "graph/compile_blocks.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "graph/lowering.h"
+
+namespace sennit {
+namespace {
+
+/// All that a block's routines depend on.
+struct Signature {
+  Graph graph;
+  Shapes inputs;  ///< as this rank gets them
+  std::vector<Placement> weights;
+  std::vector<int> families;
+  std::vector<bool> frozen;
+  bool passes_gradient = false, is_last = false;
+
+  friend bool operator==(const Signature&, const Signature&) = default;
+};
+
+/// Joined weights are stored and differentiated as one, so they have to be alike in both respects.
+int family_of(const Parameter& parameter, Placement placement, bool tied) {
+  const bool row_product = parameter.dims.size() == 2 && placement.splits(Axis::columns);
+  if (tied || row_product) return -1;
+  return (placement.kind == Placement::Kind::split ? 2 : 0) + (parameter.frozen ? 1 : 0);
+}
+
+/// Each chunk passes over the head's weight three times, so chunks are as tall as that weight is
+/// wide, and their logits as large as it. A small vocabulary is not worth cutting so finely.
+std::int64_t loss_rows(const Signature& block, const BlockOptions& options) {
+  if (options.loss_rows > 0) return options.loss_rows;
+  const std::int64_t ids =
+      ceil_div(block.graph.shape(block.graph.outputs[0]).cols, options.tensor.size);
+  const std::int64_t width = block.inputs.empty() ? 0 : block.inputs[0].cols;
+  return std::max({width, std::int64_t{512}, kMiB / ids});
+}
+
+/// Adds the tokens' losses to the step's, and returns their gradient.
+ValueId close_loss(Graph& graph, Placement placement, const ShardingOptions& options) {
+  const ValueId loss = graph.outputs[0];
+  graph.provenance = {};
+  // Where every tensor rank has the same loss, all but the first add it to a sum that nobody reads.
+  const bool spare = placement == kReplicated && options.tensor.rank != 0;
+  const ValueId total = graph.read({Slot::Kind::loss, spare ? 1 : 0}, {DType::f64, 1, 1});
+  graph.add(ops::accumulate, {graph.apply(ops::sum, {loss}, {{"squared", false}}), total});
+  const Range rows = options.tensor.box({DType::f32, options.tokens, 1}, placement).rows;
+  const ValueId weights = graph.read(BatchField::loss_weights, options.tokens);
+  return slice(graph, weights, Axis::rows, rows.begin, rows.size());
+}
+
+std::vector<View> views_of(const Shapes& shapes, std::int64_t row_padding) {
+  std::vector<View> views;
+  for (const Shape& shape : shapes) views.push_back({shape, row_stride(shape, row_padding)});
+  return views;
+}
+
+CompiledBlock compile(const Signature& block, const BlockOptions& options) {
+  const bool training = options.purpose == Purpose::train;
+  const bool has_loss = block.is_last && options.purpose != Purpose::sample;
+  const ShardingOptions sharding{options.tensor, options.dtype, options.seq_len,
+                                 std::int64_t{options.micro_batch} * options.seq_len, training};
+  CompiledBlock compiled{.passes_gradient = training && block.passes_gradient};
+
+  Graph traced = block.graph;
+  if (has_loss) {
+    traced.outputs = {
+        traced.apply(ops::token_loss, {traced.outputs[0], traced.read(BatchField::targets)})};
+  }
+  auto [graph, placements] = shard(traced, block.weights, sharding, has_loss);
+  graph = fuse_neighbours(fuse_products(graph, block.families, compiled.runs));
+
+  std::vector<ValueId> seeds;
+  if (has_loss) {
+    graph = chunk_loss(graph, loss_rows(block, options));
+    seeds = {close_loss(graph, placements[0], sharding)};
+  } else {
+    for (int i = 0; i < graph.outputs.size(); ++i) {
+      seeds.push_back(graph.read({Slot::Kind::output_gradient, i}, graph.shape(graph.outputs[i])));
+    }
+  }
+  if (!training) seeds.clear();
+  Differentiated both = differentiate(
+      std::move(graph), seeds, compiled.passes_gradient ? block.inputs : Shapes{}, block.frozen);
+  if (has_loss) both.graph.outputs.clear();
+  const Phases phases = order_phases(both, options.keep, options.split_backward);
+  compiled.routines = lower(alias_values(both, phases), options.row_padding);
+
+  compiled.inputs = views_of(block.inputs, options.row_padding);
+  compiled.outputs = views_of(both.graph.shapes(both.graph.outputs), options.row_padding);
+  std::vector<bool> joined(block.weights.size());
+  for (const WeightRun& run : compiled.runs) {
+    for (const int slot : run) joined[slot] = true;
+  }
+  for (int slot = 0; slot < joined.size(); ++slot) {
+    if (!joined[slot]) compiled.runs.push_back({slot});
+  }
+  return compiled;
+}
+
+}  // namespace
+
+std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& model,
+                                                                 const BlockOptions& options) {
+  const std::vector<std::vector<int>> users = model.users();
+  std::vector<std::pair<Signature, std::shared_ptr<const CompiledBlock>>> known;
+  std::vector<std::shared_ptr<const CompiledBlock>> compiled;
+  bool learning = false;
+  for (const Block& block : model.blocks) {
+    Signature signature{.graph = block.graph,
+                        .passes_gradient = learning,
+                        .is_last = &block == &model.blocks.back()};
+    if (!compiled.empty()) {
+      for (const View& input : compiled.back()->outputs) signature.inputs.push_back(input.shape);
+    }
+    for (const int id : block.parameters) {
+      const Parameter& parameter = model.parameters[id];
+      const Placement placement = options.tensor.place(parameter.split);
+      signature.weights.push_back(placement);
+      signature.families.push_back(family_of(parameter, placement, users[id].size() > 1));
+      signature.frozen.push_back(parameter.frozen);
+      learning = learning || !parameter.frozen;
+    }
+    auto found = std::find_if(known.begin(), known.end(),
+                              [&](const auto& entry) { return entry.first == signature; });
+    if (found == known.end()) {
+      auto routines = std::make_shared<const CompiledBlock>(compile(signature, options));
+      found = known.emplace(found, std::move(signature), std::move(routines));
+    }
+    compiled.push_back(found->second);
+  }
+  return compiled;
+}
+
+}  // namespace sennit

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "graph/fusion.h"
+#include "graph/model.h"
+#include "graph/phases.h"
+#include "graph/routine.h"
+#include "graph/sharding.h"
+
+namespace sennit {
+
+enum class Purpose : std::uint8_t {
+  train,     ///< the loss and the gradients
+  evaluate,  ///< the loss
+  sample,    ///< the logits
+};
+
+struct BlockOptions {
+  Purpose purpose = Purpose::train;
+  TensorAxis tensor;
+  DType dtype = DType::f32;
+  int seq_len = 0, micro_batch = 0;
+  Keep keep = Keep::all;
+  bool split_backward = false;
+  std::int64_t row_padding = 0;
+  std::int64_t loss_rows = 0;  ///< in a chunk of the logits; 0 chooses
+};
+
+struct CompiledBlock {
+  Routines routines;
+  std::vector<View> inputs, outputs;  ///< as they lie between blocks, and so do their gradients
+  bool passes_gradient = false;       ///< whether anything before this block learns
+  std::vector<WeightRun> runs;        ///< every weight slot, once
+};
+
+/// One tensor rank's routines for each block. Equal blocks are compiled once, and share the result.
+std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& model,
+                                                                 const BlockOptions& options);
+
+}  // namespace sennit

@@ -1,0 +1,94 @@
+#include "graph/graph.h"
+
+#include <utility>
+
+namespace sennit {
+
+std::string to_string(const Shape& shape) {
+  if (shape.rows == kTokens) return fmt::format("[tokens, {}]", shape.cols);
+  return fmt::format("[{}, {}]", shape.rows, shape.cols);
+}
+
+ValueId Graph::read(Slot slot, Shape shape) {
+  for (ValueId value = 0; value < values.size(); ++value) {
+    if (values[value].slot == slot) return value;
+  }
+  values.push_back({.shape = shape, .slot = slot});
+  return static_cast<ValueId>(values.size() - 1);
+}
+
+ValueId Graph::read(BatchField field, std::int64_t tokens) {
+  const Slot slot{Slot::Kind::batch, static_cast<int>(field)};
+  if (field == BatchField::dropout_key) return read(slot, {DType::i32, 1, 2});
+  return read(slot, {field == BatchField::loss_weights ? DType::f32 : DType::i32, tokens, 1});
+}
+
+std::vector<ValueId> Graph::add(const Op& op, std::vector<ValueId> inputs, Attributes attributes) {
+  std::vector<ValueId> made;
+  for (const Shape& result : op.shape(shapes(inputs), attributes)) {
+    made.push_back(present(result) ? static_cast<ValueId>(values.size()) : kNone);
+    if (present(result)) values.push_back({result, static_cast<int>(nodes.size())});
+  }
+  nodes.push_back({&op, std::move(inputs), made, std::move(attributes), provenance});
+  return made;
+}
+
+ValueId Graph::apply(const Op& op, std::vector<ValueId> inputs, Attributes attributes) {
+  return add(op, std::move(inputs), std::move(attributes)).front();
+}
+
+Shapes Graph::shapes(const std::vector<ValueId>& list) const {
+  Shapes found;
+  found.reserve(list.size());
+  for (const ValueId value : list) found.push_back(shape(value));
+  return found;
+}
+
+const Node* Graph::made_by(const Op& op, ValueId value) const {
+  if (value == kNone || values[value].producer < 0) return nullptr;
+  const Node& node = nodes[values[value].producer];
+  return node.op == &op ? &node : nullptr;
+}
+
+std::vector<int> Graph::use_counts() const {
+  std::vector<int> counts(values.size());
+  for (const Node& node : nodes) {
+    for (const ValueId input : node.inputs) {
+      if (input != kNone) ++counts[input];
+    }
+  }
+  for (const ValueId output : outputs) ++counts[output];
+  return counts;
+}
+
+ValueId Rewrite::operator()(ValueId old) {
+  if (old == kNone) return kNone;
+  if (mapped_[old] == kNone) {
+    const Value& value = from_.values[old];
+    expect(value.producer < 0, "a value is rewritten before it is used");
+    mapped_[old] = to.read(value.slot, value.shape);
+  }
+  return mapped_[old];
+}
+
+void Rewrite::replace(ValueId old, ValueId value) {
+  if (old != kNone) mapped_[old] = value;
+}
+
+void Rewrite::replace(const std::vector<ValueId>& old, const std::vector<ValueId>& values) {
+  for (std::size_t i = 0; i < old.size(); ++i) replace(old[i], values[i]);
+}
+
+void Rewrite::copy(const Node& node) {
+  std::vector<ValueId> inputs = node.inputs;
+  for (ValueId& input : inputs) input = (*this)(input);
+  to.provenance = node.provenance;
+  replace(node.outputs, to.add(*node.op, std::move(inputs), node.attributes));
+}
+
+Graph Rewrite::finish() && {
+  for (const ValueId output : from_.outputs) to.outputs.push_back((*this)(output));
+  return std::move(to);
+}
+
+}  // namespace sennit

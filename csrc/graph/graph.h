@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "graph/op.h"
+
+namespace sennit {
+
+using ValueId = int;
+inline constexpr ValueId kNone = -1;
+
+/// The row count of a traced value that has a row for each token. Sharding makes it a number.
+inline constexpr std::int64_t kTokens = -1;
+
+/// What each micro-batch brings to every block.
+enum class BatchField : std::uint8_t { tokens, targets, positions, loss_weights, dropout_key };
+
+/// Memory that lies outside a block's graph, and that the program supplies.
+struct Slot {
+  enum class Kind : std::uint8_t {
+    none,
+    input,
+    output,
+    input_gradient,
+    output_gradient,
+    weight,  ///< indexed by the block's own list of parameters
+    weight_gradient,
+    batch,  ///< indexed by BatchField
+    constant,
+    loss,     ///< the step's sum
+    saved,    ///< what one of a block's routines leaves for a later one
+    scratch,  ///< what lives within one routine
+  };
+
+  Kind kind = Kind::none;
+  int index = 0;
+
+  friend bool operator==(const Slot&, const Slot&) = default;
+};
+
+/// Made by a node, or read from a slot.
+struct Value {
+  Shape shape;
+  int producer = -1;
+  Slot slot;
+
+  friend bool operator==(const Value&, const Value&) = default;
+};
+
+/// Where a node came from. The nodes that passes derive from it inherit this.
+struct Provenance {
+  std::string line;  ///< the author's, as "model.py:12"
+  int chunk = -1;    ///< the rows of the loss that it serves, if the loss is taken in chunks
+
+  friend bool operator==(const Provenance&, const Provenance&) = default;
+};
+
+struct Node {
+  const Op* op = nullptr;
+  std::vector<ValueId> inputs, outputs;
+  Attributes attributes;
+  Provenance provenance;
+
+  friend bool operator==(const Node&, const Node&) = default;
+};
+
+/// One block's computation. Each value is assigned once, and nodes follow those that they read.
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+  std::vector<ValueId> outputs;
+  Provenance provenance;  ///< given to the nodes that are added next
+
+  ValueId read(Slot slot, Shape shape);
+  ValueId read(BatchField field, std::int64_t tokens = kTokens);
+
+  std::vector<ValueId> add(const Op& op, std::vector<ValueId> inputs, Attributes attributes = {});
+  /// `add`, for the first output alone.
+  ValueId apply(const Op& op, std::vector<ValueId> inputs, Attributes attributes = {});
+
+  Shape shape(ValueId value) const { return value == kNone ? Shape{} : values[value].shape; }
+  Shapes shapes(const std::vector<ValueId>& list) const;
+  /// Null unless `op` makes the value.
+  const Node* made_by(const Op& op, ValueId value) const;
+  /// How many inputs of nodes, and outputs of the graph, each value is.
+  std::vector<int> use_counts() const;
+
+  friend bool operator==(const Graph&, const Graph&) = default;
+};
+
+/// Builds a new graph from an old one, node by node. What is not replaced is copied.
+class Rewrite {
+ public:
+  explicit Rewrite(const Graph& from) : from_(from), mapped_(from.values.size(), kNone) {}
+
+  Graph to;
+
+  ValueId operator()(ValueId old);
+  void replace(ValueId old, ValueId value);
+  void replace(const std::vector<ValueId>& old, const std::vector<ValueId>& values);
+  void copy(const Node& node);
+  Graph finish() &&;
+
+ private:
+  const Graph& from_;
+  std::vector<ValueId> mapped_;
+};
+
+}  // namespace sennit

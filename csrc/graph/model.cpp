@@ -1,0 +1,88 @@
+#include "graph/model.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/arithmetic.h"
+#include "core/text.h"
+
+namespace sennit {
+namespace {
+
+/// The fewest rows of any table in which the model looks `field` up.
+std::int64_t smallest_table(const Model& model, BatchField field) {
+  const Slot ids{Slot::Kind::batch, static_cast<int>(field)};
+  std::int64_t rows = std::numeric_limits<std::int64_t>::max();
+  for (const Block& block : model.blocks) {
+    for (const Node& node : block.graph.nodes) {
+      if (node.op != &ops::embedding || block.graph.values[node.inputs[0]].slot != ids) continue;
+      rows = std::min(rows, block.graph.shape(node.inputs[1]).rows);
+    }
+  }
+  return rows;
+}
+
+}  // namespace
+
+std::vector<std::vector<int>> Model::users() const {
+  std::vector<std::vector<int>> found(parameters.size());
+  for (int block = 0; block < blocks.size(); ++block) {
+    for (const int parameter : blocks[block].parameters) found[parameter].push_back(block);
+  }
+  return found;
+}
+
+std::int64_t Model::vocabulary() const {
+  const Graph& head = blocks.back().graph;
+  return std::min(head.shape(head.outputs[0]).cols, smallest_table(*this, BatchField::tokens));
+}
+
+std::int64_t Model::parameter_count() const {
+  std::int64_t count = 0;
+  for (const Parameter& parameter : parameters) {
+    count = checked_add(count, checked_multiply(parameter.shape().rows, parameter.shape().cols));
+  }
+  return count;
+}
+
+void check_model(const Model& model, int seq_len) {
+  if (model.blocks.empty()) refuse("the model has no blocks");
+  for (const Block& block : model.blocks) {
+    if (block.graph.outputs.empty()) refuse("the block '{}' returns nothing", block.name);
+    for (const Shape& shape : block.graph.shapes(block.graph.outputs)) {
+      if (shape.rows == kTokens && shape.dtype != DType::i32) continue;
+      refuse("the block '{}' returns {} of {}; blocks pass only floats with a row for each token",
+             block.name, to_string(shape), name_of(shape.dtype));
+    }
+  }
+  if (const Block& last = model.blocks.back(); last.graph.outputs.size() != 1) {
+    refuse("the last block, '{}', must return the logits alone", last.name);
+  }
+  const std::vector<std::vector<int>> users = model.users();
+  for (std::size_t i = 0; i < users.size(); ++i) {
+    if (users[i].empty()) refuse("no block uses the parameter '{}'", model.parameters[i].name);
+  }
+  if (const std::int64_t positions = smallest_table(model, BatchField::positions);
+      positions < seq_len) {
+    refuse(
+        "data.seq_len is {}, but the model has learned positions for only {}; shorten it, or "
+        "raise model.max_positions",
+        seq_len, positions);
+  }
+}
+
+void freeze(Model& model, const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : patterns) {
+    bool used = false;
+    for (Parameter& parameter : model.parameters) {
+      if (!matches(pattern, parameter.name)) continue;
+      parameter.frozen = used = true;
+    }
+    if (!used) {
+      refuse("model.freeze: '{}' matches no parameter; names are like '{}'", pattern,
+             model.parameters.empty() ? "" : model.parameters.back().name);
+    }
+  }
+}
+
+}  // namespace sennit

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/ops.h"
+
+namespace sennit {
+
+/// All that an author says of parallelism: how a weight is cut over the tensor ranks.
+struct Split {
+  Axis axis = Axis::rows;
+  /// If not 0, the cut falls between this many heads; with more ranks than heads, ranks hold
+  /// copies.
+  int heads = 0;
+
+  friend bool operator==(const Split&, const Split&) = default;
+};
+
+struct Parameter {
+  std::string name;
+  std::vector<std::int64_t> dims;  ///< one or two
+  std::optional<Split> split;
+  float mean = 0, deviation = 0;  ///< of its initial values
+  bool frozen = false;
+
+  Shape shape() const { return {DType::f32, dims.size() == 1 ? 1 : dims[0], dims.back()}; }
+};
+
+struct Constant {
+  Shape shape;
+  std::vector<float> values;
+};
+
+/// The unit of pipeline placement and of recomputation.
+struct Block {
+  std::string name;
+  Graph graph;
+  std::vector<int> parameters;  ///< the model's parameter behind each weight slot
+};
+
+/// Each block takes the outputs of the one before it, and the last gives the logits.
+struct Model {
+  std::vector<Parameter> parameters;
+  std::vector<Constant> constants;
+  std::vector<Block> blocks;
+
+  /// The blocks that use each parameter: more than one where weights are tied.
+  std::vector<std::vector<int>> users() const;
+  /// The number of ids that the model both takes and predicts.
+  std::int64_t vocabulary() const;
+  std::int64_t parameter_count() const;
+};
+
+/// Refuses a model whose blocks do not join up, or that has no place for `seq_len` positions.
+void check_model(const Model& model, int seq_len);
+
+/// Freezes the parameters whose names fit a pattern. Refuses a pattern that fits none.
+void freeze(Model& model, const std::vector<std::string>& patterns);
+
+}  // namespace sennit

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "graph/graph.h"
+
+namespace sennit {
+
+enum class Axis : std::uint8_t { rows, columns };
+
+constexpr std::int64_t extent(const Shape& shape, Axis axis) {
+  return axis == Axis::rows ? shape.rows : shape.cols;
+}
+
+/// An op that model authors may use, by name.
+const Op& find_op(std::string_view name);
+
+/// Operands and attributes are those of docs/kernels.md, unless given here.
+namespace ops {
+
+extern const Op add, multiply, affine, activation, dropout;
+extern const Op linear, embedding, column_sum;
+extern const Op norm, rotary, attention;
+extern const Op fill, copy, sum;
+
+/// (logits, targets) -> each token's loss. Sharding turns it into the kernels of the loss.
+extern const Op token_loss;
+
+/// (x) -> `size` rows or columns of x from `begin`, along `axis`.
+extern const Op slice;
+/// (x...) -> all of them, side by side along `axis`.
+extern const Op concat;
+/// (x, total) -> nothing. Adds x to a slot: the one side effect in a graph.
+extern const Op accumulate;
+
+/// Collectives over `ranks` tensor ranks; gathers and scatters go by rows.
+extern const Op all_reduce, all_gather, reduce_scatter;
+/// (x) -> x, which from here on each rank uses in its own way, so that its gradients are summed.
+extern const Op share;
+/// Every rank's x, stacked. No gradient passes.
+extern const Op stack;
+
+}  // namespace ops
+
+ValueId slice(Graph& graph, ValueId x, Axis axis, std::int64_t begin, std::int64_t size);
+ValueId zeros(Graph& graph, Shape shape);
+ValueId cast(Graph& graph, ValueId x, DType dtype);
+
+/// A value that belongs at `begin` along some axis of a larger one.
+struct Patch {
+  std::int64_t begin = 0;
+  ValueId value = kNone;
+};
+
+/// The patches, which are in order and do not overlap, with zeros around them up to `length`.
+ValueId assemble(Graph& graph, const std::vector<Patch>& patches, Axis axis, std::int64_t length);
+
+}  // namespace sennit

@@ -1,0 +1,104 @@
+// Ops that cut, join, convert and clear values.
+
+#include "graph/ops/rules.h"
+
+namespace sennit {
+namespace {
+
+Shape resized(Shape shape, Axis axis, std::int64_t length) {
+  (axis == Axis::rows ? shape.rows : shape.cols) = length;
+  return shape;
+}
+
+}  // namespace
+
+const Op ops::slice = {
+    .name = "slice",
+    .kind = Op::Kind::layout,
+    .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
+      return {resized(in[0], a.get<Axis>("axis"), a.get("size"))};
+    },
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.attributes().get<Axis>("axis"), {b.attributes().get("begin"), b.dy()});
+        },
+};
+
+const Op ops::concat = {
+    .name = "concat",
+    .kind = Op::Kind::layout,
+    .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
+      const auto axis = a.get<Axis>("axis");
+      std::int64_t length = 0;
+      for (const Shape& part : in) length += extent(part, axis);
+      return {resized(in[0], axis, length)};
+    },
+    .gradient =
+        [](Backward& b) {
+          const auto axis = b.attributes().get<Axis>("axis");
+          std::int64_t begin = 0;
+          for (int i = 0; i < b.inputs(); ++i) {
+            const std::int64_t size = extent(b.graph.shape(b.x(i)), axis);
+            b.give(i, sennit::slice(b.graph, b.dy(), axis, begin, size));
+            begin += size;
+          }
+        },
+};
+
+const Op ops::accumulate = {
+    .name = "accumulate",
+    .kind = Op::Kind::layout,
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      expect(in[0] == in[1], "a term has the shape of its total");
+      return {};
+    },
+};
+
+const Op ops::fill = {
+    .name = "fill",
+    .shape = [](const Shapes&, const Attributes& a) -> Shapes {
+      return {{a.get<DType>("dtype"), a.get("rows"), a.get("cols")}};
+    },
+};
+
+const Op ops::copy = {
+    .name = "copy",
+    .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
+      return {{a.get<DType>("dtype"), in[0].rows, in[0].cols}};
+    },
+    .gradient = [](Backward& b) { b.give(0, b.dy()); },
+    .row_wise = true,
+};
+
+ValueId slice(Graph& graph, ValueId x, Axis axis, std::int64_t begin, std::int64_t size) {
+  if (size == extent(graph.shape(x), axis)) return x;
+  return graph.apply(ops::slice, {x}, {{"axis", axis}, {"begin", begin}, {"size", size}});
+}
+
+ValueId zeros(Graph& graph, Shape shape) {
+  return graph.apply(
+      ops::fill, {},
+      {{"value", 0}, {"dtype", shape.dtype}, {"rows", shape.rows}, {"cols", shape.cols}});
+}
+
+ValueId cast(Graph& graph, ValueId x, DType dtype) {
+  return graph.shape(x).dtype == dtype ? x : graph.apply(ops::copy, {x}, {{"dtype", dtype}});
+}
+
+ValueId assemble(Graph& graph, const std::vector<Patch>& patches, Axis axis, std::int64_t length) {
+  const Shape like = graph.shape(patches.front().value);
+  std::vector<ValueId> parts;
+  std::int64_t end = 0;
+  const auto pad_to = [&](std::int64_t begin) {
+    if (begin > end) parts.push_back(zeros(graph, resized(like, axis, begin - end)));
+  };
+  for (const auto& [begin, value] : patches) {
+    pad_to(begin);
+    parts.push_back(value);
+    end = begin + extent(graph.shape(value), axis);
+  }
+  pad_to(length);
+  return parts.size() == 1 ? parts[0] : graph.apply(ops::concat, parts, {{"axis", axis}});
+}
+
+}  // namespace sennit

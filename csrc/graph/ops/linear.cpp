@@ -1,0 +1,123 @@
+// Products with a weight, and look-ups in one.
+
+#include "graph/ops/rules.h"
+
+namespace sennit::ops {
+namespace {
+
+/// Of a product whose first input is [n, k], and whose second has k as one side.
+double product_flops(const Shapes& in, const Attributes&) {
+  return 2.0 * static_cast<double>(in[0].rows) * static_cast<double>(in[1].size());
+}
+
+const Op linear_input_gradient = {
+    .name = "linear_input_gradient",
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      return {{in[0].dtype, in[0].rows, in[1].cols}};
+    },
+    .flops = product_flops,
+};
+
+const Op linear_weight_gradient = {
+    .name = "linear_weight_gradient",
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      return {{DType::f32, in[0].cols, in[1].cols}};
+    },
+    .flops =
+        [](const Shapes& in, const Attributes&) {
+          return 2.0 * static_cast<double>(in[0].size()) * static_cast<double>(in[1].cols);
+        },
+    .adds_from = 0,
+};
+
+const Op embedding_gradient = {
+    .name = "embedding_gradient",
+    .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
+      return {{DType::f32, a.get("ids"), in[0].cols}};
+    },
+    .adds_from = 0,
+};
+
+Shapes linear_shape(const Shapes& in, const Attributes&) {
+  const Shape &x = in[0], &w = in[1];
+  require_floats(x);
+  require(w.rows != kTokens, "the weight cannot depend on the tokens");
+  require(x.cols == w.cols, "the input is {}, but the weight takes {} features", to_string(x),
+          w.cols);
+  require_features(in[2], w.rows, "bias");
+  return {{x.dtype, x.rows, w.rows}};
+}
+
+void shard_linear(Sharder& s) {
+  const Placement weight = s.summed(1);
+  if (weight.splits(Axis::rows)) {
+    // Megatron's column product: each rank makes some of the features.
+    const Placement features = Placement::split(Axis::columns, weight.parts);
+    s.emit({s.input(0, kShared), s.input(1, weight), s.input(2, features)}, features);
+  } else if (weight.splits(Axis::columns)) {
+    // Its row product: each rank makes a term of every feature, and the bias comes after their sum.
+    require(weight.parts == s.options.tensor.size, "each rank needs its own part of the input");
+    const Placed terms{s.graph.apply(linear, {s.input(0, weight), s.input(1, weight), kNone}),
+                       kPartial};
+    if (!present(s.logical(2))) return s.result(terms);
+    const Placement rest = s.whole_rows(0);
+    const ValueId sum = s.convert(terms, {DType::f32, s.logical(0).rows, s.logical(1).rows}, rest);
+    s.result({s.graph.apply(add, {sum, s.input(2, s.options.tensor.whole())}), rest});
+  } else {
+    const Placement rows = s.whole_rows(0), whole = s.options.tensor.whole();
+    s.emit({s.input(0, rows), s.input(1, whole), s.input(2, whole)}, rows);
+  }
+}
+
+void shard_embedding(Sharder& s) {
+  const Placement table = s.summed(1);
+  const Attributes ids{{"first_id", s.options.tensor.box(s.logical(1), table).rows.begin}};
+  if (table.kind != Placement::Kind::split) {
+    return s.emit({s.input(0, s.whole_rows(0)), s.input(1, table)}, s.whole_rows(0), ids);
+  }
+  require(table.parts == s.options.tensor.size, "each rank needs its own part of the table");
+  s.emit({s.input(0, kShared), s.input(1, table)}, table.splits(Axis::rows) ? kPartial : table,
+         ids);
+}
+
+}  // namespace
+
+const Op linear = {
+    .name = "linear",
+    .shape = linear_shape,
+    .shard = shard_linear,
+    .gradient =
+        [](Backward& b) {
+          // The input's comes first, so that its collective can overlap the weight's product.
+          b.give(0, b.graph.apply(linear_input_gradient, {b.dy(), b.x(1)}));
+          b.give(1, b.graph.apply(linear_weight_gradient, {b.dy(), b.x(0)}));
+          b.give(2, b.graph.apply(column_sum, {b.dy()}));
+        },
+    .flops = product_flops,
+    .row_wise = true,
+};
+
+const Op column_sum = {
+    .name = "column_sum",
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      return {{DType::f32, 1, in[0].cols}};
+    },
+    .adds_from = 0,
+};
+
+const Op embedding = {
+    .name = "embedding",
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      require(in[0].dtype == DType::i32, "it takes ids, such as the tokens, not floats");
+      require(in[1].rows != kTokens, "the table cannot depend on the tokens");
+      return {{in[1].dtype, in[0].rows, in[1].cols}};
+    },
+    .shard = shard_embedding,
+    .gradient =
+        [](Backward& b) {
+          const Attributes a = b.attributes().with("ids", b.graph.shape(b.x(1)).rows);
+          b.give(1, b.graph.apply(embedding_gradient, {b.dy(), b.x(0)}, a));
+        },
+};
+
+}  // namespace sennit::ops

@@ -1,0 +1,123 @@
+// Ops that treat each element by itself, and so run in any placement but a partial sum.
+
+#include "graph/ops/rules.h"
+
+namespace sennit::ops {
+namespace {
+
+Shapes binary_shape(const Shapes& in, const Attributes&) {
+  require_floats(in[0]);
+  require_floats(in[1]);
+  require(in[0].cols == in[1].cols && (in[0].rows == in[1].rows || in[1].rows == 1),
+          "the shapes {} and {} do not match", to_string(in[0]), to_string(in[1]));
+  return {in[0]};
+}
+
+/// A split of the features, on either side, is kept: it cost nothing, and undoing it would.
+void shard_binary(Sharder& s) {
+  const bool second_leads =
+      s.placement(1).splits(Axis::columns) && !s.placement(0).splits(Axis::columns);
+  const Placement placement = s.summed(second_leads ? 1 : 0);
+  s.emit({s.input(0, placement), s.beside(1, placement)}, placement);
+}
+
+/// The second operand's gradient, summed over the rows if it was one row for all.
+void give_second(Backward& b, ValueId term) {
+  const bool broadcast = b.graph.shape(b.x(1)).rows != b.graph.shape(term).rows;
+  b.give(1, broadcast ? b.graph.apply(column_sum, {term}) : term);
+}
+
+void shard_dropout(Sharder& s) {
+  const Placement placement = s.summed(0);
+  if (!s.options.training) {
+    // Still a value of its own, so that the products that fuse are those that do in training.
+    return s.result({s.graph.apply(share, {s.input(0, placement)}), placement});
+  }
+  const Box box = s.options.tensor.box(s.logical(0), placement);
+  s.emit({s.input(0, placement), s.graph.read(BatchField::dropout_key)}, placement,
+         s.attributes().with("first_row", box.rows.begin).with("first_column", box.cols.begin));
+}
+
+const Op activation_backward = {
+    .name = "activation_backward",
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      return {in[1], in[2]};
+    },
+    .overwrites = 0,
+};
+
+}  // namespace
+
+const Op add = {
+    .name = "add",
+    .shape = binary_shape,
+    .shard = shard_binary,
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.dy());
+          give_second(b, b.dy());
+        },
+    .overwrites = 0,
+    .row_wise = true,
+};
+
+const Op multiply = {
+    .name = "multiply",
+    .shape = binary_shape,
+    .shard = shard_binary,
+    .gradient =
+        [](Backward& b) {
+          give_second(b, b.graph.apply(multiply, {b.dy(), b.x(0)}));
+          b.give(0, b.graph.apply(multiply, {b.dy(), b.x(1)}));
+        },
+    .overwrites = 0,
+    .row_wise = true,
+};
+
+const Op affine = {
+    .name = "affine",
+    .shape = like_first,
+    .shard = [](Sharder& s) { s.emit({s.input(0, s.summed(0))}, s.summed(0)); },
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.graph.apply(affine, {b.dy()}, b.attributes().with("shift", 0)));
+        },
+    .overwrites = 0,
+    .row_wise = true,
+};
+
+/// Authors give no gate; fusion finds it.
+const Op activation = {
+    .name = "activation",
+    .shape = like_first,
+    .shard =
+        [](Sharder& s) {
+          s.emit({s.input(0, s.summed(0)), kNone}, s.summed(0));
+        },
+    .gradient =
+        [](Backward& b) {
+          const auto d = b.graph.add(activation_backward, {b.dy(), b.x(0), b.x(1)}, b.attributes());
+          b.give(0, d[0]);
+          b.give(1, d[1]);
+        },
+    .row_wise = true,
+};
+
+/// Authors give no key; sharding adds it.
+const Op dropout = {
+    .name = "dropout",
+    .shape =
+        [](const Shapes& in, const Attributes& a) {
+          require(in.size() == 2 || in[0].rows == kTokens,
+                  "it applies to activations, not weights");
+          return like_first(in, a);
+        },
+    .shard = shard_dropout,
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.graph.apply(dropout, {b.dy(), b.x(1)}, b.attributes()));
+        },
+    .overwrites = 0,
+};
+
+}  // namespace sennit::ops

@@ -1,0 +1,142 @@
+#include "graph/phases.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace sennit {
+namespace {
+
+/// Marks the nodes that make `value`, near and far.
+void mark_makers(const Graph& graph, ValueId value, std::vector<bool>& marked) {
+  const int node = value == kNone ? -1 : graph.values[value].producer;
+  if (node < 0 || marked[node]) return;
+  marked[node] = true;
+  for (const ValueId input : graph.nodes[node].inputs) mark_makers(graph, input, marked);
+}
+
+Phases assign_phases(const Differentiated& block, bool split) {
+  const Graph& graph = block.graph;
+  const int nodes = static_cast<int>(graph.nodes.size());
+  std::vector<bool> for_inputs(nodes);
+  for (const ValueId gradient : block.input_gradients) mark_makers(graph, gradient, for_inputs);
+  std::vector<bool> waiting = for_inputs;
+  for (const ValueId output : graph.outputs) mark_makers(graph, output, waiting);
+  for (int node = 0; node < nodes; ++node) {
+    if (graph.nodes[node].op != &ops::accumulate) continue;
+    waiting[node] = true;
+    mark_makers(graph, graph.nodes[node].inputs[0], waiting);
+  }
+
+  Phases phases;
+  const auto run = [&](const auto& self, int node, Phase phase) -> void {
+    if (node < 0 || !waiting[node]) return;
+    waiting[node] = false;
+    for (const ValueId input : graph.nodes[node].inputs) {
+      if (input != kNone) self(self, graph.values[input].producer, phase);
+    }
+    phases[index_of(phase)].push_back(node);
+  };
+  const auto chunk_of = [&](int node) { return graph.nodes[node].provenance.chunk; };
+  const int forward = static_cast<int>(block.forward_nodes);
+  std::vector<int> chunk_ends;
+  for (int node = 0; node < forward; ++node) {
+    if (chunk_of(node) < 0) continue;
+    chunk_ends.resize(chunk_of(node) + 1);
+    chunk_ends.back() = node;
+  }
+  for (int node = 0; node < forward; ++node) {
+    run(run, node, Phase::forward);
+    if (chunk_of(node) < 0 || chunk_ends[chunk_of(node)] != node) continue;
+    for (int later = forward; later < nodes; ++later) {
+      if (chunk_of(later) == chunk_of(node)) run(run, later, Phase::forward);
+    }
+  }
+  for (int node = forward; node < nodes; ++node) {
+    if (!split || for_inputs[node]) run(run, node, Phase::backward);
+  }
+  for (int node = forward; node < nodes; ++node) run(run, node, Phase::weight);
+  return phases;
+}
+
+/// Makes forward values again, each just before the first backward node that needs it.
+class Recomputation {
+ public:
+  Recomputation(Differentiated& block, Keep keep)
+      : graph_(block.graph),
+        forward_nodes_(block.forward_nodes),
+        keep_(keep),
+        remade_(graph_.values.size(), kNone) {}
+
+  std::vector<int> apply(const std::vector<int>& phase) {
+    for (const int node : phase) {
+      std::vector<ValueId> inputs = available(graph_.nodes[node].inputs);
+      graph_.nodes[node].inputs = std::move(inputs);
+      order_.push_back(node);
+    }
+    return std::exchange(order_, {});
+  }
+
+ private:
+  bool kept(ValueId value) const {
+    const int producer = value == kNone ? -1 : graph_.values[value].producer;
+    if (producer < 0 || producer >= forward_nodes_) return true;
+    const Node& node = graph_.nodes[producer];
+    if (node.op == &ops::slice || node.op == &ops::share) return kept(node.inputs[0]);
+    if (node.op == &ops::all_gather || keep_ == Keep::inputs) return false;
+    return keep_ == Keep::all || node.op->flops != nullptr || node.op->kind == Op::Kind::transfer;
+  }
+
+  std::vector<ValueId> available(std::vector<ValueId> values) {
+    for (ValueId& value : values) {
+      if (kept(value)) continue;
+      if (remade_[value] == kNone) remake(Node(graph_.nodes[graph_.values[value].producer]));
+      value = remade_[value];
+    }
+    return values;
+  }
+
+  void remake(const Node& node) {
+    std::vector<ValueId> inputs = available(node.inputs);
+    graph_.provenance = node.provenance;
+    order_.push_back(static_cast<int>(graph_.nodes.size()));
+    const std::vector<ValueId> made = graph_.add(*node.op, std::move(inputs), node.attributes);
+    for (std::size_t i = 0; i < made.size(); ++i) {
+      if (made[i] != kNone) remade_[node.outputs[i]] = made[i];
+    }
+  }
+
+  Graph& graph_;
+  std::size_t forward_nodes_;
+  Keep keep_;
+  std::vector<ValueId> remade_;
+  std::vector<int> order_;
+};
+
+/// Starts each collective as soon as its input is made, so that the nodes it passes overlap it.
+void hoist_transfers(const Graph& graph, std::vector<int>& phase) {
+  for (auto at = phase.begin(); at != phase.end(); ++at) {
+    const Node& transfer = graph.nodes[*at];
+    if (transfer.op->kind != Op::Kind::transfer) continue;
+    const int producer = graph.values[transfer.inputs[0]].producer;
+    auto to = at;
+    while (to != phase.begin() && to[-1] != producer &&
+           graph.nodes[to[-1]].op->kind != Op::Kind::transfer) {
+      --to;
+    }
+    std::rotate(to, at, at + 1);
+  }
+}
+
+}  // namespace
+
+Phases order_phases(Differentiated& block, Keep keep, bool split) {
+  Phases phases = assign_phases(block, split);
+  Recomputation recomputation(block, keep);
+  for (const Phase phase : {Phase::backward, Phase::weight}) {
+    phases[index_of(phase)] = recomputation.apply(phases[index_of(phase)]);
+  }
+  for (std::vector<int>& phase : phases) hoist_transfers(block.graph, phase);
+  return phases;
+}
+
+}  // namespace sennit

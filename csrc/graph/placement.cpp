@@ -1,0 +1,56 @@
+#include "graph/placement.h"
+
+#include <algorithm>
+#include <string>
+
+namespace sennit {
+namespace {
+
+/// Why `size` ranks will not do, or nothing.
+std::string obstacle(const Model& model, int size, int most_heads) {
+  for (const Parameter& parameter : model.parameters) {
+    if (!parameter.split) continue;
+    const int heads = parameter.split->heads;
+    const std::int64_t length = extent(parameter.shape(), parameter.split->axis);
+    if (heads == 0 && length < size) {
+      return fmt::format("the {} features of {}", length, parameter.name);
+    }
+    // Fewer heads than ranks may be copied, but some weight has to give each rank its own work.
+    if (heads != 0 && heads % size != 0 && (size % heads != 0 || heads == most_heads)) {
+      return fmt::format("the {} heads of {}", heads, parameter.name);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Placement TensorAxis::place(const std::optional<Split>& split) const {
+  if (!split || size == 1) return whole();
+  return Placement::split(split->axis, split->heads == 0 ? size : std::min(split->heads, size));
+}
+
+Box TensorAxis::box(const Shape& logical, Placement placement) const {
+  Box part{{0, logical.rows}, {0, logical.cols}};
+  if (placement.kind == Placement::Kind::split) {
+    (placement.axis == Axis::rows ? part.rows : part.cols) =
+        part_of(extent(logical, placement.axis), placement.parts, rank / copies(placement));
+  }
+  return part;
+}
+
+void check_tensor_size(const Model& model, int size) {
+  int most_heads = 0;
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.split) most_heads = std::max(most_heads, parameter.split->heads);
+  }
+  const std::string cause = obstacle(model, size, most_heads);
+  if (cause.empty()) return;
+  std::string valid = "1";
+  for (int other = 2; other <= (most_heads != 0 ? most_heads : size); ++other) {
+    if (obstacle(model, other, most_heads).empty()) valid += fmt::format(", {}", other);
+  }
+  refuse("parallel.tensor is {}, which cannot split {}; valid values: {}", size, cause, valid);
+}
+
+}  // namespace sennit
