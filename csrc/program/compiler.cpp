@@ -1,0 +1,120 @@
+#include "program/compiler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "program/passes/passes.h"
+#include "schedule/partition.h"
+
+namespace sennit {
+namespace {
+
+CompiledBlocks compile_for(const Model& model, const Layout& layout, Purpose purpose, int tensor) {
+  return compile_blocks(model, {.purpose = purpose,
+                                .tensor = layout.tensor_axis(tensor),
+                                .dtype = layout.target.dtype,
+                                .seq_len = layout.seq_len,
+                                .micro_batch = layout.micro_batch,
+                                .keep = layout.keep,
+                                .split_backward = layout.schedule.splits_backward,
+                                .row_padding = layout.target.row_padding,
+                                .loss_rows = layout.target.loss_rows});
+}
+
+/// In thousands of operations, at a rate of exchange between those of CPUs and GPUs.
+std::int64_t nominal_cost(const CompiledBlock& block, Phase phase) {
+  constexpr double kFlopsPerByte = 16;
+  const Routine& routine = block.routines[index_of(phase)];
+  return static_cast<std::int64_t>((routine.flops + kFlopsPerByte * routine.bytes_moved) / 1000);
+}
+
+std::vector<Range> place_blocks(const Layout& layout, const CompiledBlocks& blocks) {
+  std::vector<int> counts = layout.stage_layers;
+  if (counts.empty()) {
+    std::vector<std::int64_t> costs;
+    for (const auto& block : blocks) {
+      costs.push_back(1);
+      for (const Phase phase : kPhases) costs.back() += nominal_cost(*block, phase);
+    }
+    counts = balance_stages(costs, layout.schedule.owners);
+  } else {
+    ++counts.front();  // the embedding
+    ++counts.back();   // the head
+  }
+  std::vector<Range> stages;
+  std::int64_t end = 0;
+  for (const int count : counts) {
+    stages.push_back({end, end + count});
+    end += count;
+  }
+  return stages;
+}
+
+std::vector<StageCost> stage_costs(const std::vector<Range>& stages, const CompiledBlocks& blocks) {
+  std::vector<StageCost> costs;
+  for (const Range stage : stages) {
+    StageCost& cost = costs.emplace_back();
+    for (std::int64_t block = stage.begin; block < stage.end; ++block) {
+      cost.forward += nominal_cost(*blocks[block], Phase::forward);
+      cost.backward += nominal_cost(*blocks[block], Phase::backward);
+      cost.weight += nominal_cost(*blocks[block], Phase::weight);
+    }
+  }
+  return costs;
+}
+
+}  // namespace
+
+Compiler::Compiler(const Model& model, Layout layout_, OptimizerConfig optimizer, Purpose purpose,
+                   int data, int tensor)
+    : model(model),
+      layout(std::move(layout_)),
+      optimizer(std::move(optimizer)),
+      purpose(purpose),
+      blocks(compile_for(model, layout, purpose, tensor)),
+      groups(group_parameters(model, blocks, layout.tensor_axis(tensor), layout.shards)),
+      data_(data),
+      tensor_(tensor) {
+  // Training decides where blocks lie, so that evaluation finds the same state on the same ranks.
+  const bool training = purpose == Purpose::train;
+  const CompiledBlocks nominal =
+      training && tensor == 0 ? blocks : compile_for(model, layout, Purpose::train, 0);
+  stages = place_blocks(layout, nominal);
+  schedule =
+      training ? layout.schedule : forward_schedule(layout.schedule, layout.schedule.micro_batches);
+  timeline = simulate(schedule, stage_costs(stages, nominal));
+  const Groups largest = group_parameters(model, nominal, layout.tensor_axis(0), layout.shards);
+  for (const ParameterGroup& group : largest.all) nominal_group_sizes.push_back(group.size);
+}
+
+State Compiler::state(int pipeline_rank) const {
+  std::vector<int> block_ranks;
+  for (int stage = 0; stage < stages.size(); ++stage) {
+    block_ranks.resize(stages[stage].end, schedule.owners[stage]);
+  }
+  return plan_state(model, layout, groups, block_ranks, coordinates(pipeline_rank),
+                    purpose == Purpose::sample ? blocks.back()->outputs[0] : View{});
+}
+
+Program Compiler::outline(int pipeline_rank, bool poison) const {
+  const State own = state(pipeline_rank);
+  const passes::Context context{*this, coordinates(pipeline_rank), own};
+  Program program{.rank = layout.mesh.rank_at(context.at), .buffers = own.buffers};
+  passes::follow_schedule(context, program);
+  passes::house_parameters(context, program);
+  passes::close_step(context, program);
+  if (poison) passes::poison_dead_buffers(program);
+  passes::plan_memory(program);
+  return program;
+}
+
+Program Compiler::link(int pipeline_rank, bool poison) const {
+  Program program = outline(pipeline_rank, poison);
+  const Mesh& mesh = layout.mesh;
+  passes::cut_routines(program,
+                       mesh.team(coordinates(pipeline_rank), &Coordinates::tensor, mesh.tensor));
+  passes::derive_waits(program);
+  return program;
+}
+
+}  // namespace sennit

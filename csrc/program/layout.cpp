@@ -1,0 +1,118 @@
+#include "program/layout.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace sennit {
+namespace {
+
+Mesh resolve_mesh(const Model& model, const ParallelConfig& parallel, int ranks) {
+  check_tensor_size(model, parallel.tensor);
+  const std::int64_t replica = std::int64_t{parallel.tensor} * parallel.pipeline;
+  if (ranks % replica != 0) {
+    refuse(
+        "parallel.tensor ({}) times parallel.pipeline ({}) has to divide the number of ranks, "
+        "which is {}; launch a multiple of {}",
+        parallel.tensor, parallel.pipeline, ranks, replica);
+  }
+  return {parallel.pipeline, static_cast<int>(ranks / replica), parallel.tensor};
+}
+
+int resolve_micro_batch(const Config& config, const Layout& layout) {
+  const Mesh& mesh = layout.mesh;
+  if (config.train.global_batch % mesh.data != 0) {
+    refuse(
+        "train.global_batch is {}, which {} data-parallel ranks cannot share equally; use a "
+        "multiple of {}",
+        config.train.global_batch, mesh.data, mesh.data);
+  }
+  const int share = config.train.global_batch / mesh.data;
+  const auto tokens = [&](int sequences) { return std::int64_t{sequences} * layout.seq_len; };
+  const auto splits = [&](int sequences) {
+    return !layout.sequence || tokens(sequences) % mesh.tensor == 0;
+  };
+
+  int chosen = config.train.micro_batch.value_or(0);
+  if (chosen != 0 && share % chosen != 0) {
+    refuse(
+        "train.micro_batch is {}, which does not divide the {} sequences that each of {} "
+        "data-parallel ranks takes",
+        chosen, share, mesh.data);
+  }
+  if (chosen == 0) {
+    // The largest that is no more than the device needs, and leaves a pipeline little idle time.
+    const int wanted_count = mesh.pipeline > 1 ? 4 * mesh.pipeline : 1;
+    for (int size = 1; size <= share; ++size) {
+      if (share % size != 0 || !splits(size)) continue;
+      const bool small = tokens(size) <= layout.target.micro_batch_tokens * mesh.tensor &&
+                         share / size >= wanted_count;
+      if (chosen != 0 && !small) break;
+      chosen = size;
+    }
+    chosen = std::max(chosen, 1);
+  }
+  if (!splits(chosen)) {
+    refuse(
+        "parallel.sequence cannot share a micro-batch's {} tokens equally among {} tensor ranks; "
+        "change data.seq_len or train.micro_batch, or set parallel.sequence=false",
+        tokens(chosen), mesh.tensor);
+  }
+  return chosen;
+}
+
+void check_stages(const Model& model, const Layout& layout) {
+  const int stages = layout.schedule.stages(), blocks = static_cast<int>(model.blocks.size());
+  if (stages > 1 && blocks < 2) {
+    refuse("a pipeline of {} stages needs a model of at least two blocks", stages);
+  }
+  const std::vector<int>& given = layout.stage_layers;
+  if (given.empty()) return;
+  const std::int64_t layers = std::accumulate(given.begin(), given.end(), std::int64_t{0});
+  if (given.size() != stages || layers != blocks - 2) {
+    refuse(
+        "parallel.stage_layers puts {} layers on {} stages, but there are {} layers and {} stages",
+        layers, given.size(), blocks - 2, stages);
+  }
+}
+
+}  // namespace
+
+Layout resolve_layout(const Model& model, const Config& config, int ranks, const Target& target,
+                      std::string_view table) {
+  const ParallelConfig& parallel = config.parallel;
+  check_model(model, config.data.seq_len);
+  Layout layout{.target = target,
+                .mesh = resolve_mesh(model, parallel, ranks),
+                .sequence = parallel.sequence && parallel.tensor > 1,
+                .seq_len = config.data.seq_len,
+                .stage_layers = parallel.stage_layers,
+                .window_bytes = parallel.window};
+  const Mesh& mesh = layout.mesh;
+  layout.micro_batch = resolve_micro_batch(config, layout);
+  switch (config.train.recompute) {
+    case Recompute::none: layout.keep = Keep::all; break;
+    case Recompute::selective: layout.keep = Keep::costly; break;
+    case Recompute::full: layout.keep = Keep::inputs; break;
+  }
+
+  const ScheduleSize size{mesh.pipeline, parallel.virtual_stages,
+                          config.train.global_batch / mesh.data / layout.micro_batch};
+  layout.schedule = is_table_file(parallel.schedule)
+                        ? parse_schedule(table, parallel.schedule, size)
+                        : make_schedule(parallel.schedule, size);
+  check_stages(model, layout);
+
+  if (parallel.shard_group && parallel.zero == 0) {
+    refuse("parallel.shard_group has nothing to shard with parallel.zero=0; remove one of the two");
+  }
+  layout.shards = parallel.zero == 0 ? 1 : parallel.shard_group.value_or(mesh.data);
+  if (mesh.data % layout.shards != 0) {
+    refuse("parallel.shard_group is {}, which does not divide the {} data-parallel ranks",
+           layout.shards, mesh.data);
+  }
+  layout.shards_gradients = layout.shards > 1 && parallel.zero >= 2;
+  layout.shards_weights = layout.shards > 1 && parallel.zero >= 3;
+  return layout;
+}
+
+}  // namespace sennit

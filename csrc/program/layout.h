@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "config/config.h"
+#include "graph/compile_blocks.h"
+#include "program/mesh.h"
+#include "schedule/schedule.h"
+
+namespace sennit {
+
+/// What a back end asks of the compiler.
+struct Target {
+  DType dtype = DType::f32;
+  std::int64_t row_padding = 0;
+  std::int64_t micro_batch_tokens = 2048;  ///< enough to keep it busy
+  std::int64_t loss_rows = 0;              ///< in a chunk of the logits; 0 chooses
+};
+
+/// How a step's work and state are shared out, with every `auto` settled.
+struct Layout {
+  Target target;
+  Mesh mesh;
+  bool sequence = false;
+  int seq_len = 0, micro_batch = 0;
+  Keep keep = Keep::all;
+  Schedule schedule;
+  std::vector<int> stage_layers;
+
+  /// State is cut into `shards`, among neighbouring data ranks. One shard is ZeRO 0.
+  int shards = 1;
+  bool shards_gradients = false, shards_weights = false;
+  std::optional<std::int64_t> window_bytes;
+
+  int replicas() const { return mesh.data / shards; }
+  std::int64_t micro_batch_tokens() const { return std::int64_t{micro_batch} * seq_len; }
+  /// One data rank's share of a step.
+  std::int64_t tokens() const { return micro_batch_tokens() * schedule.micro_batches; }
+  TensorAxis tensor_axis(int rank) const { return {mesh.tensor, rank, sequence}; }
+};
+
+inline bool is_table_file(std::string_view schedule) { return schedule.ends_with(".csv"); }
+
+/// Refuses, by name, what cannot be done as asked. `table` is the text of a schedule that is a
+/// file.
+Layout resolve_layout(const Model& model, const Config& config, int ranks, const Target& target,
+                      std::string_view table = {});
+
+}  // namespace sennit

@@ -1,0 +1,65 @@
+#include <utility>
+
+#include "graph/ops.h"
+#include "program/passes/passes.h"
+
+namespace sennit::passes {
+namespace {
+
+Transfer transfer_of(const Op& op) {
+  if (op.name == ops::all_gather.name) return Transfer::all_gather;
+  return op.name == ops::all_reduce.name ? Transfer::all_reduce : Transfer::reduce_scatter;
+}
+
+/// A routine serves every equal block and every micro-batch, and dropout has to tell them apart.
+Attributes locate(const Attributes& attributes, const Instruction& call) {
+  if (!attributes.has("site")) return attributes;
+  constexpr std::int64_t kSitesPerBlock = 1 << 20;
+  return attributes.with("site", attributes.get("site") + call.origin.block * kSitesPerBlock)
+      .with("first_row", attributes.get("first_row") + std::get<Call>(call.action).first_row);
+}
+
+Instruction instantiate(const Step& step, const Instruction& call) {
+  Instruction instruction{.origin = call.origin};
+  instruction.origin.line = step.line;
+  instruction.operands.reserve(step.inputs.size() + step.outputs.size());
+  for (const auto* references : {&step.inputs, &step.outputs}) {
+    for (const Reference& reference : *references) {
+      Operand& operand = instruction.operands.emplace_back();
+      if (reference.slot < 0) continue;
+      const Operand& supplied = call.operands[reference.slot];
+      operand = {supplied.buffer, reference.view, reference.access, reference.tenant};
+      operand.view.offset += supplied.view.offset;
+    }
+  }
+  if (step.op->kind == Op::Kind::transfer) {
+    instruction.action = transfer_of(*step.op);
+  } else {
+    instruction.action =
+        Launch{step.op->name, static_cast<int>(step.inputs.size()), locate(step.attributes, call)};
+  }
+  return instruction;
+}
+
+}  // namespace
+
+void cut_routines(Program& program, const std::vector<int>& tensor_ranks) {
+  const Channel tensor{"tensor", tensor_ranks};
+  std::vector<Instruction>& linked = program.instructions;
+  for (Instruction& instruction : std::exchange(linked, {})) {
+    if (const auto* call = std::get_if<Call>(&instruction.action)) {
+      for (const Step& step : call->routine->steps) {
+        linked.push_back(instantiate(step, instruction));
+        if (step.op->kind == Op::Kind::transfer) linked.back().stream = program.stream(tensor);
+      }
+    } else if (!std::holds_alternative<Hold>(instruction.action)) {
+      // The copy to the host is the totals'.
+      const bool downloads = std::holds_alternative<Copy>(instruction.action) &&
+                             program.buffers[instruction.operands[1].buffer].tier == Tier::host;
+      if (downloads) program.result = static_cast<int>(linked.size());
+      linked.push_back(std::move(instruction));
+    }
+  }
+}
+
+}  // namespace sennit::passes

@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <map>
+
+#include "program/passes/passes.h"
+
+namespace sennit::passes {
+namespace {
+
+/// An instruction, counted on through the iterations.
+struct Touch {
+  int stream = -1;
+  std::int64_t time = -1;
+};
+
+/// Who last wrote, and has since read, each byte of an arena.
+class History {
+ public:
+  /// Raises each stream's entry in `needs` to the latest instruction that conflicts with the
+  /// access.
+  void access(Range bytes, bool writes, Touch touch, std::vector<std::int64_t>& needs) {
+    const auto need = [&](Touch other) {
+      if (other.stream >= 0) needs[other.stream] = std::max(needs[other.stream], other.time);
+    };
+    const auto first = cut(bytes.begin), last = cut(bytes.end);
+    for (auto span = first; span != last; ++span) {
+      auto& [writer, readers] = span->second;
+      need(writer);
+      if (writes) {
+        std::for_each(readers.begin(), readers.end(), need);
+      } else {
+        std::erase_if(readers, [&](Touch reader) { return reader.stream == touch.stream; });
+        readers.push_back(touch);
+      }
+    }
+    if (writes) {
+      spans_.erase(std::next(first), last);
+      first->second.writer = touch;
+      first->second.readers.clear();
+    }
+  }
+
+ private:
+  struct Span {
+    Touch writer;
+    std::vector<Touch> readers;  // the last of each stream
+  };
+
+  /// The span that starts at `address`.
+  std::map<std::int64_t, Span>::iterator cut(std::int64_t address) {
+    const auto next = spans_.upper_bound(address), around = std::prev(next);
+    return around->first == address ? around : spans_.emplace_hint(next, address, around->second);
+  }
+
+  std::map<std::int64_t, Span> spans_ = {{0, {}}};  // each runs to the start of the next
+};
+
+}  // namespace
+
+void derive_waits(Program& program) {
+  const std::size_t streams = program.streams.size();
+  if (streams == 1) return;
+  const auto length = static_cast<std::int64_t>(program.instructions.size());
+  std::array<History, 2> arenas;
+  // For each stream, the latest instruction of each other stream that it has waited for.
+  std::vector waited(streams, std::vector<std::int64_t>(streams, -1));
+  std::vector<std::int64_t> needs(streams);
+
+  // The second time round sees what the first left behind, and its waits serve every iteration.
+  for (std::int64_t time = 0; time < 2 * length; ++time) {
+    Instruction& instruction = program.instructions[time % length];
+    std::fill(needs.begin(), needs.end(), -1);
+    for (const Operand& operand : instruction.operands) {
+      if (operand.buffer < 0 || operand.view.bytes() == 0) continue;
+      arenas[static_cast<int>(program.buffers[operand.buffer].tier)].access(
+          program.addresses(operand), operand.access != Access::read, {instruction.stream, time},
+          needs);
+    }
+    instruction.waits.clear();
+    for (int other = 0; other < streams; ++other) {
+      std::int64_t& known = waited[instruction.stream][other];
+      if (other == instruction.stream || needs[other] <= known) continue;
+      known = needs[other];
+      instruction.waits.push_back(static_cast<int>(known % length));
+    }
+  }
+}
+
+}  // namespace sennit::passes

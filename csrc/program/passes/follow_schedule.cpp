@@ -1,0 +1,181 @@
+// Every action and every transfer between stages has a moment in the nominal timeline, and each
+// rank takes its own in that order. All ranks' orders are thus parts of one global order, which is
+// why they cannot deadlock even if each transfer blocks until its peer arrives.
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "program/passes/passes.h"
+
+namespace sennit::passes {
+namespace {
+
+/// An action of this rank, or the transfer of an action's result to or from it.
+struct Moment {
+  enum class Kind : std::uint8_t { receive, send, action };
+
+  std::int64_t time;
+  Kind kind;
+  Action action;
+  int from, to;
+
+  /// A transfer comes before the actions that start when it does, and both its ends agree on ties.
+  auto order() const { return std::tuple(time, kind == Kind::action, from); }
+};
+
+class ScheduleFollower {
+ public:
+  ScheduleFollower(const Context& context, Program& program)
+      : context_(context), compiler_(context.compiler), program_(program) {}
+
+  void run() {
+    hold();
+    for (const Moment& moment : moments()) {
+      if (moment.kind == Moment::Kind::action) {
+        hold();
+        act(moment.action);
+      } else {
+        transfer(moment);
+      }
+    }
+    hold();
+    hold();
+  }
+
+ private:
+  /// The block before which an action's result lies, or -1 if no other stage wants that.
+  int boundary_after(const Action& action) const {
+    const Range blocks = compiler_.stages[action.stage];
+    if (action.phase == Phase::forward) {
+      return action.stage + 1 < compiler_.stages.size() ? static_cast<int>(blocks.end) : -1;
+    }
+    const bool passes = action.phase == Phase::backward && action.stage > 0 &&
+                        compiler_.blocks[blocks.begin]->passes_gradient;
+    return passes ? static_cast<int>(blocks.begin) : -1;
+  }
+
+  std::vector<Moment> moments() const {
+    const Schedule& schedule = compiler_.schedule;
+    const int self = context_.at.pipeline;
+    std::vector<Moment> found;
+    for (int rank = 0; rank < schedule.ranks.size(); ++rank) {
+      for (std::size_t i = 0; i < schedule.ranks[rank].size(); ++i) {
+        const Action& action = schedule.ranks[rank][i];
+        const Range time = compiler_.timeline[rank][i];
+        if (rank == self) found.push_back({time.begin, Moment::Kind::action, action, rank, rank});
+        if (boundary_after(action) < 0) continue;
+        const int to = schedule.owners[action.stage + (action.phase == Phase::forward ? 1 : -1)];
+        if ((rank == self) == (to == self)) continue;
+        found.push_back(
+            {time.end, to == self ? Moment::Kind::receive : Moment::Kind::send, action, rank, to});
+      }
+    }
+    std::sort(found.begin(), found.end(),
+              [](const Moment& a, const Moment& b) { return a.order() < b.order(); });
+    return found;
+  }
+
+  /// The buffer for a slot of one block and micro-batch. `fresh` replaces one that has been sent
+  /// away, for values that pass an empty stage elsewhere and come back.
+  int buffer(Slot slot, int block, int micro_batch, std::int64_t bytes, bool fresh = false) {
+    const auto [entry, added] = buffers_.try_emplace({slot.kind, slot.index, block, micro_batch});
+    if (added || fresh) entry->second = program_.add({Role::activations, bytes});
+    return entry->second;
+  }
+
+  /// Marks the start of an action. A buffer that is received stays clear of the memory of the
+  /// action before, and one that is sent of the action after, so neither transfer has to wait for
+  /// them.
+  void hold() {
+    last_hold_ = program_.instructions.size();
+    program_.instructions.push_back({Hold{}, std::exchange(leaving_, std::exchange(sent_, {}))});
+  }
+
+  void transfer(const Moment& moment) {
+    const Action& action = moment.action;
+    const bool sends = moment.kind == Moment::Kind::send;
+    const auto rank_of = [&](int pipeline) {
+      return compiler_.layout.mesh.rank_at(compiler_.coordinates(pipeline));
+    };
+    const int stream = program_.stream({fmt::format("pipeline {} to {}", moment.from, moment.to),
+                                        {rank_of(moment.from), rank_of(moment.to)}});
+    const int block = boundary_after(action);
+    const std::vector<View>& views = compiler_.blocks[block]->inputs;
+    const Slot::Kind kind =
+        action.phase == Phase::forward ? Slot::Kind::input : Slot::Kind::input_gradient;
+    for (int i = 0; i < views.size(); ++i) {
+      const Operand operand{buffer({kind, i}, block, action.micro_batch, views[i].bytes(), !sends),
+                            views[i], sends ? Access::read : Access::write};
+      if (sends) {
+        sent_.push_back(operand);
+      } else {
+        program_.instructions[last_hold_].operands.push_back(operand);
+      }
+      program_.instructions.push_back({sends ? Transfer::send : Transfer::receive,
+                                       {operand},
+                                       stream,
+                                       {block, action.micro_batch, action.phase}});
+    }
+  }
+
+  void act(const Action& action) {
+    const Range stage = compiler_.stages[action.stage];
+    const Layout& layout = compiler_.layout;
+    const std::int64_t first_row =
+        context_.at.data * layout.tokens() + action.micro_batch * layout.micro_batch_tokens();
+    for (std::int64_t i = 0; i < stage.size(); ++i) {
+      const auto block =
+          static_cast<int>(action.phase == Phase::forward ? stage.begin + i : stage.end - 1 - i);
+      const Routine& routine = compiler_.blocks[block]->routines[index_of(action.phase)];
+      if (routine.steps.empty()) continue;
+      Instruction call{.action = Call{&routine, first_row},
+                       .origin = {block, action.micro_batch, action.phase}};
+      for (const Routine::Need& need : routine.frame) {
+        call.operands.push_back(supply(need, block, action.micro_batch));
+      }
+      program_.instructions.push_back(std::move(call));
+    }
+  }
+
+  Operand supply(const Routine::Need& need, int block, int micro_batch) {
+    const State& state = context_.state;
+    const auto [kind, index] = need.slot;
+    const auto at = [](int id, std::int64_t offset = 0) { return Operand{id, {.offset = offset}}; };
+    switch (kind) {
+      using enum Slot::Kind;
+      case weight:
+      case weight_gradient: return {};
+      case constant: return at(state.constants[index]);
+      case loss: return at(state.totals, offsetof(Totals, loss) + index * sizeof(double));
+      case batch: {
+        const auto field = static_cast<BatchField>(index);
+        const std::int64_t skipped =
+            field == BatchField::dropout_key ? 0 : micro_batch * need.bytes;
+        return at(state.batch, batch_offset(field, compiler_.layout.tokens()) + skipped);
+      }
+      case output:
+        if (block + 1 == compiler_.blocks.size()) return at(state.logits);
+        return at(buffer({input, index}, block + 1, micro_batch, need.bytes));
+      case output_gradient:
+        return at(buffer({input_gradient, index}, block + 1, micro_batch, need.bytes));
+      default: return at(buffer(need.slot, block, micro_batch, need.bytes));
+    }
+  }
+
+  const Context& context_;
+  const Compiler& compiler_;
+  Program& program_;
+  std::map<std::tuple<Slot::Kind, int, int, int>, int> buffers_;
+  std::size_t last_hold_ = 0;
+  std::vector<Operand> sent_, leaving_;
+};
+
+}  // namespace
+
+void follow_schedule(const Context& context, Program& program) {
+  ScheduleFollower(context, program).run();
+}
+
+}  // namespace sennit::passes

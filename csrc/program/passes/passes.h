@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "program/compiler.h"
+
+// The passes, in the order in which they run.
+namespace sennit::passes {
+
+struct Context {
+  const Compiler& compiler;
+  Coordinates at;
+  const State& state;
+};
+
+/// Calls the routines in the schedule's order, with the sends and receives between stages.
+/// The operands for weights and their gradients are left open.
+void follow_schedule(const Context& context, Program& program);
+
+/// Residency: binds those operands, and adds the gathers and reductions that the layout implies.
+void house_parameters(const Context& context, Program& program);
+
+/// Brings the batch in and the totals out, and in training takes the norm and updates the weights.
+void close_step(const Context& context, Program& program);
+
+void poison_dead_buffers(Program& program);
+
+/// Gives every buffer its offset in an arena, from its lifetime in the program's order.
+void plan_memory(Program& program);
+
+/// Replaces each call by its kernels and its collectives, which run among `tensor_ranks`.
+void cut_routines(Program& program, const std::vector<int>& tensor_ranks);
+
+/// Makes each instruction wait for the earlier ones, of other streams, whose bytes it conflicts
+/// with.
+void derive_waits(Program& program);
+
+}  // namespace sennit::passes

@@ -1,0 +1,56 @@
+#include "program/program.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace sennit {
+
+int Program::add(Buffer buffer) {
+  buffers.push_back(buffer);
+  return static_cast<int>(buffers.size() - 1);
+}
+
+int Program::stream(const Channel& channel) {
+  auto found = std::find(streams.begin(), streams.end(), channel);
+  if (found == streams.end()) found = streams.insert(found, channel);
+  return static_cast<int>(found - streams.begin());
+}
+
+Range Program::addresses(const Operand& operand) const {
+  const std::int64_t begin = buffers[operand.buffer].offset + operand.view.offset;
+  return {begin, begin + operand.view.bytes()};
+}
+
+std::string Program::describe(int index) const {
+  const Instruction& instruction = instructions[index];
+  std::string what = "copy";
+  if (const auto* kernel = std::get_if<Launch>(&instruction.action)) what = kernel->kernel;
+  if (std::holds_alternative<Call>(instruction.action)) what = "call";
+  if (std::holds_alternative<Hold>(instruction.action)) what = "hold";
+  if (const auto* transfer = std::get_if<Transfer>(&instruction.action)) {
+    constexpr std::string_view kNames[] = {"all_gather", "reduce_scatter", "all_reduce", "send",
+                                           "receive"};
+    what = fmt::format("{} on {}", kNames[static_cast<int>(*transfer)],
+                       streams[instruction.stream].name);
+  }
+  const Origin& origin = instruction.origin;
+  if (origin.group >= 0)
+    return fmt::format("#{} {} (parameter group {})", index, what, origin.group);
+  if (origin.block < 0) return fmt::format("#{} {}", index, what);
+  return fmt::format("#{} {} (block {}, {} of micro-batch {}{}{})", index, what, origin.block,
+                     letter_of(origin.phase), origin.micro_batch, origin.line.empty() ? "" : ", ",
+                     origin.line);
+}
+
+Operand flat(int buffer, DType dtype, std::int64_t first, std::int64_t count, Access access) {
+  return {buffer, {{dtype, 1, count}, count, first * size_of(dtype)}, access};
+}
+
+Instruction launch(std::string_view kernel, std::vector<Operand> inputs,
+                   const std::vector<Operand>& outputs, Attributes attributes) {
+  Launch action{kernel, static_cast<int>(inputs.size()), std::move(attributes)};
+  inputs.insert(inputs.end(), outputs.begin(), outputs.end());
+  return {std::move(action), std::move(inputs)};
+}
+
+}  // namespace sennit

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "core/box.h"
+#include "core/phase.h"
+#include "graph/routine.h"
+
+namespace sennit {
+
+enum class Role : std::uint8_t {
+  // State, which lasts from step to step and is the same memory in all of a rank's programs.
+  weights,
+  gradients,
+  optimizer,
+  fixture,  ///< the batch, constants and the step's totals
+  // Memory that lives within a step, and is reused.
+  window,  ///< gathered weights and unreduced gradients
+  activations,
+};
+
+struct Buffer {
+  Role role = Role::activations;
+  std::int64_t bytes = 0;
+  Tier tier = Tier::device;
+  /// For a parameter group's weights, gradients or optimizer state: which, and from which element.
+  int group = -1;
+  std::int64_t first_element = 0;
+  std::int64_t offset = 0;  ///< in its tier's arena, once memory is planned
+
+  bool is_state() const { return role < Role::window; }
+};
+
+/// A view of a buffer. One that is left out has none.
+struct Operand {
+  int buffer = -1;
+  View view;
+  Access access = Access::read;
+  int tenant = 0;  ///< tells apart the values that take turns in the same bytes of one buffer
+};
+
+/// A kernel. The instruction's operands are its inputs and then its outputs.
+struct Launch {
+  std::string_view kernel;
+  int inputs = 0;
+  Attributes attributes;
+};
+
+/// Among the ranks of the instruction's channel. Whole rows move, padding included. Collectives
+/// have a source and a destination; a send and a receive have one operand.
+enum class Transfer : std::uint8_t { all_gather, reduce_scatter, all_reduce, send, receive };
+
+/// From the first operand to the second, which may lie in another tier.
+struct Copy {};
+
+/// A whole routine, with an operand for each slot of its frame. Linking cuts it into its steps.
+struct Call {
+  const Routine* routine = nullptr;
+  std::int64_t first_row = 0;  ///< the micro-batch's first token within the global batch
+};
+
+/// Does nothing, but keeps its operands' buffers alive, so that a transfer has time to overlap.
+/// Linking removes it.
+struct Hold {};
+
+/// What an instruction is part of, where that applies.
+struct Origin {
+  int block = -1, micro_batch = -1;
+  Phase phase = Phase::forward;
+  int group = -1;
+  std::string_view line;
+};
+
+struct Instruction {
+  std::variant<Launch, Transfer, Copy, Call, Hold> action;
+  std::vector<Operand> operands;
+  int stream = 0;
+  Origin origin;
+  /// Instructions of other streams that have to end first. An index that is not below this
+  /// instruction's own means that instruction in the iteration before.
+  std::vector<int> waits;
+};
+
+/// A stream and its communicator. A link of the pipeline runs from its first rank to its second.
+struct Channel {
+  std::string name;
+  std::vector<int> ranks;
+
+  friend auto operator<=>(const Channel&, const Channel&) = default;
+};
+
+/// Every kernel and copy runs on this stream, which has no ranks.
+inline constexpr int kComputeStream = 0;
+
+/// One rank's step, as the body of a loop. Each stream runs its instructions in this order.
+struct Program {
+  int rank = 0;
+  std::vector<Channel> streams = {{"compute"}};
+  std::vector<Buffer> buffers;
+  std::vector<Instruction> instructions;
+  std::array<std::int64_t, 2> arena_bytes{};  ///< by tier
+  std::int64_t window_bytes = 0;              ///< the most that windows hold at once
+  /// When this instruction has ended, the host may read the totals and write the next batch.
+  int result = -1;
+
+  int add(Buffer buffer);
+  int stream(const Channel& channel);
+  /// The bytes of its tier's arena that an operand may touch.
+  Range addresses(const Operand& operand) const;
+  /// Such as "#412 linear (block 3, B of micro-batch 1, llama.py:31)".
+  std::string describe(int instruction) const;
+};
+
+/// `count` elements in one row, from the buffer's element `first`.
+Operand flat(int buffer, DType dtype, std::int64_t first, std::int64_t count, Access access);
+
+Instruction launch(std::string_view kernel, std::vector<Operand> inputs,
+                   const std::vector<Operand>& outputs, Attributes attributes = {});
+
+}  // namespace sennit
