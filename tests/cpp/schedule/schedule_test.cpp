@@ -87,7 +87,8 @@ std::string refusal_of(const std::string& csv, ScheduleSize size = {2, 1, 2}) {
 }  // namespace
 
 TEST_CASE("schedules have their known lengths and activation peaks") {
-  const auto check = [](const Schedule& schedule, int even, int uneven, std::vector<int> peaks) {
+  const auto check = [](const Schedule& schedule, int even, int uneven,
+                        const std::vector<int>& peaks) {
     INFO(table_of(schedule));
     CHECK(length_of(schedule, {2, 2, 2}) == even);
     CHECK(length_of(schedule, {4, 6, 2}) == uneven);
