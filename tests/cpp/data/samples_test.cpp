@@ -154,7 +154,7 @@ TEST_CASE("unusable data is refused by file and cause") {
   const Scratch scratch;
   const std::string index = index_of({4, 2, 6}), data = counting(12);
   const auto refusal = [&](const std::string& bad_index, const std::string& bad_data) {
-    const std::string message =
+    std::string message =
         message_of([&] { Samples(put_pair(scratch / "d", bad_index, bad_data), 3, {}); });
     CHECK_THAT(message, mentions(scratch / "d."));
     return message;

@@ -88,7 +88,7 @@ TEST_CASE("a writer that is misused leaves no file") {
   const Scratch scratch;
   const auto attempt = [&](const SafetensorsWriter::Shapes& shapes, const char* dtype,
                            const Floats& values) {
-    const std::string message = message_of<Error>([&] {
+    std::string message = message_of<Error>([&] {
       SafetensorsWriter writer(scratch / "f", shapes, dtype, {});
       writer.write(values);
       writer.close();
@@ -127,7 +127,7 @@ TEST_CASE("a malformed file is refused by name and cause") {
   const Scratch scratch;
   const auto refusal = [&](const std::string& contents) {
     put(scratch / "f", contents);
-    const std::string message = message_of([&] { SafetensorsFile{scratch / "f"}; });
+    std::string message = message_of([&] { SafetensorsFile{scratch / "f"}; });
     CHECK_THAT(message, mentions(scratch / "f"));
     return message;
   };
