@@ -50,8 +50,8 @@ void check_linear(DType dtype, int64_t n, int64_t in, int64_t out, bool poison =
 TEST_CASE("a linear layer's three products", "[products]") {
   // A size of 1 is a special case in libraries, and a long one spans several panels.
   constexpr std::array<int64_t, 3> kSizes[] = {
-      {1, 1, 1},    {1, 19, 33},    {19, 1, 33},   {19, 33, 1},   {7, 5, 3},
-      {64, 64, 64}, {131, 67, 101}, {2053, 5, 11}, {5, 2053, 11}, {11, 5, 2053}};
+      {1, 1, 1},      {1, 19, 33},   {19, 1, 33},   {19, 33, 1},   {7, 5, 3},    {64, 64, 64},
+      {131, 67, 101}, {2053, 5, 11}, {5, 2053, 11}, {11, 5, 2053}, {257, 21, 70}};
   for (const DType dtype : {DType::f32, DType::bf16}) {
     for (const auto& [n, in, out] : kSizes) check_linear(dtype, n, in, out);
     check_linear(dtype, 9, 21, 35, true);

@@ -4,7 +4,7 @@
 
 #include "device/cpu/kernel.h"
 
-// The product library. The build takes onednn.cpp or eigen.cpp.
+// The product library. The build takes either onednn.cpp or the Eigen files.
 namespace sennit::cpu::blas {
 
 /// A factor of a product, as it lies in memory, and whether it is to be read transposed.
@@ -28,6 +28,9 @@ std::string library();
 
 /// `c = a b`, or `c += a b`, on the calling thread's team. No size is 0.
 void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float>& c, bool add);
+
+/// Whether a product of this size repays copying a transposed `b` into a plain one.
+bool prefers_plain_factor(std::int64_t rows, std::int64_t cols);
 
 /// `c = a b + bias` if `C` is bf16, and `c += a b` if it is float, by the processor's bf16
 /// instructions. Empty if it has none, or the library does not use them.

@@ -3,14 +3,9 @@
 #include "device/cpu/blas/blas.h"
 
 namespace sennit::cpu::blas {
-namespace {
 
-using View = Eigen::Map<Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>,
-                        Eigen::Unaligned, Eigen::OuterStride<>>;
-
-View view(const Matrix<float>& m) { return {m.data, m.rows, m.cols, {m.stride}}; }
-
-}  // namespace
+// The two builds of eigen_product.cpp. The second exists on x86 alone.
+decltype(multiply) multiply_baseline, multiply_avx2;
 
 std::string library() {
   return fmt::format("Eigen {}.{}.{}", EIGEN_WORLD_VERSION, EIGEN_MAJOR_VERSION,
@@ -19,16 +14,15 @@ std::string library() {
 
 void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float>& c, bool add) {
   expect(!a.transposed || !b.transposed, "at most one factor is transposed");
-  View result = view(c);
-  if (!add) result.setZero();
-  if (a.transposed) {
-    result.noalias() += view(a.stored).transpose() * view(b.stored);
-  } else if (b.transposed) {
-    result.noalias() += view(a.stored) * view(b.stored).transpose();
-  } else {
-    result.noalias() += view(a.stored) * view(b.stored);
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return multiply_avx2(a, b, c, add);
   }
+#endif
+  multiply_baseline(a, b, c, add);
 }
+
+bool prefers_plain_factor(std::int64_t /*rows*/, std::int64_t /*cols*/) { return false; }
 
 template <class C>
 Work bind_bf16(Binding& /*call*/, const Factor<BFloat16>& /*a*/, const Factor<BFloat16>& /*b*/,

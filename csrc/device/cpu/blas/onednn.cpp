@@ -13,10 +13,8 @@ namespace {
 using Description = dnnl::memory::desc;
 using Type = dnnl::memory::data_type;
 
-bool has_bf16_instructions() {
-  static const bool has = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
-                          dnnl_cpu_isa_avx512_core_bf16;
-  return has;
+bool has(dnnl_cpu_isa_t instructions) {
+  return (dnnl_get_effective_cpu_isa() & instructions) == instructions;
 }
 
 /// Everything about a bf16 product but its addresses.
@@ -116,7 +114,7 @@ std::shared_ptr<Matmul> find_matmul(const Team& team, const Problem& problem) {
 std::string library() {
   const dnnl_version_t& version = *dnnl_version();
   return fmt::format("oneDNN {}.{}.{}{}", version.major, version.minor, version.patch,
-                     has_bf16_instructions() ? " with bf16 instructions" : "");
+                     has(dnnl_cpu_isa_avx512_core_bf16) ? " with bf16 instructions" : "");
 }
 
 void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float>& c, bool add) {
@@ -126,10 +124,17 @@ void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float
   if (status != dnnl_success) fail("oneDNN failed with status {}", static_cast<int>(status));
 }
 
+// With AVX-512, sgemm does not pack the factors of a product whose sides are short, and instead
+// transposes `b` over and over. Doing that once pays from a few hundred rows on.
+bool prefers_plain_factor(std::int64_t rows, std::int64_t cols) {
+  const bool short_sides = rows * cols <= 512 * (rows + cols);
+  return short_sides && rows >= 256 && has(dnnl_cpu_isa_avx512_core);
+}
+
 template <class C>
 Work bind_bf16(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat16>& b,
                const Matrix<BFloat16>& bias, const Matrix<C>& c) {
-  if (!has_bf16_instructions()) return {};
+  if (!has(dnnl_cpu_isa_avx512_core_bf16)) return {};
   const auto matmul = find_matmul(call.team(), {.m = c.rows,
                                                 .n = c.cols,
                                                 .k = a.cols(),

@@ -58,6 +58,12 @@ struct Problem {
     return m.block(sequence * length + positions.begin, head * dim, positions.size(), dim);
   }
 
+  /// Prefetches a strip of positions, as far as they exist.
+  HWY_INLINE void fetch(const Matrix<T>& m, int64_t sequence, int64_t head, int64_t first) const {
+    if (first < 0 || first >= length) return;
+    prefetch(slice(m, sequence, head, {first, std::min(first + kStrip, length)}));
+  }
+
   random::Key mask_key(int64_t head, int64_t row) const {
     return random::fold(random::fold(dropout.site_key(), first_head + head), first_row + row);
   }
@@ -104,7 +110,7 @@ class Forward {
       key_high_[i] = key >> 32;
     }
 
-    for (int64_t block = 0; block * kBlock < queries_.end; ++block) attend(p_.block(block));
+    for (int64_t block = 0; block * kBlock < queries_.end; ++block) attend(p_.block(block), o);
 
     const Matrix<T> result = p_.slice(o, sequence_, head_, queries_);
     for (int64_t i = 0; i < result.rows; ++i) {
@@ -114,7 +120,7 @@ class Forward {
   }
 
  private:
-  void attend(Range keys) {
+  void attend(Range keys, const Matrix<T>& o) {
     const int64_t kv_head = head_ / p_.group;
     const auto k = as_tile(p_.slice(p_.k, sequence_, kv_head, keys), spare_k_.data);
     const auto v = as_tile(p_.slice(p_.v, sequence_, kv_head, keys), spare_v_.data);
@@ -122,6 +128,13 @@ class Forward {
       const int64_t count = std::min(kStrip, queries_.size() - strip);
       const int64_t seen = std::min(keys.size(), queries_.begin + strip + count - keys.begin);
       const auto scores = scores_.block(0, 0, seen, kStrip);
+      if (keys.end < queries_.end) {
+        p_.fetch(p_.k, sequence_, kv_head, keys.end + strip);
+        p_.fetch(p_.v, sequence_, kv_head, keys.end + strip);
+      } else {
+        p_.fetch(o, sequence_, head_, queries_.begin + strip);
+        p_.fetch(p_.q, sequence_, head_, queries_.begin - kBlock + strip);  // the next task
+      }
       multiply_tile<false>(as_is(k), q_columns_.block(0, strip, p_.dim, kStrip), scores);
       soften(scores.block(0, 0, seen, kLanes), strip, keys.begin);
       soften(scores.block(0, kLanes, seen, kLanes), strip + kLanes, keys.begin);
@@ -254,10 +267,6 @@ class Backward {
         write(p_.slice(g_.dv, sequence_, kv_head_, keys_), dv_.data, 1);
       }
     }
-    for (int64_t member = 0; member < p_.group; ++member) {
-      write(p_.slice(g_.dq, sequence_, kv_head_ * p_.group + member, queries),
-            dq[member * queries.size()], p_.scale);
-    }
   }
 
  private:
@@ -299,6 +308,7 @@ class Backward {
                           k_.block(0, 0, seen, p_.width),
                           {dq + first * p_.width, count, p_.width, p_.width});
     }
+    if (dq != nullptr && diagonal) write(p_.slice(g_.dq, sequence_, head, queries), dq, p_.scale);
   }
 
   /// Turns a strip of scores into weights, and the weights' gradients into those of the scores.

@@ -139,6 +139,14 @@ HWY_INLINE Tangent activate(Floats x) {
   }
 }
 
+/// A value and its gate are usually the two halves of one row, and a processor's own prefetcher
+/// loses track of two streams in one page.
+template <class At, class T>
+HWY_INLINE void prefetch_halves(At at, const Matrix<T>& a, const Matrix<T>& b, int64_t row) {
+  at.prefetch(a[row]);
+  at.prefetch(b[row]);
+}
+
 /// Calls `bind<function>()` for the call's `function`.
 template <class Bind>
 Work for_function(const Binding& call, const Bind& bind) {
@@ -159,6 +167,7 @@ Work activation(Binding& call) {
   return for_function(call, [&]<Activation kFunction>() -> Work {
     return [=](const Context& context) {
       for_elements(context.team, like(y), [=](int64_t row, auto at) SENNIT_INLINE {
+        if (gate) prefetch_halves(at, x, gate, row + 1);
         const Floats value = activate<kFunction>(at.get(x[row])).value;
         at.set(y[row], gate ? value * at.get(gate[row]) : value);
       });
@@ -176,6 +185,8 @@ Work activation_backward(Binding& call) {
   return for_function(call, [&]<Activation kFunction>() -> Work {
     return [=](const Context& context) {
       for_elements(context.team, like(dx), [=](int64_t row, auto at) SENNIT_INLINE {
+        if (gate) prefetch_halves(at, x, gate, row + 1);
+        if (dgate) prefetch_halves(at, dx, dgate, row + 1);
         const Tangent f = activate<kFunction>(at.get(x[row]));
         const Floats gradient = at.get(dy[row]);
         at.set(dx[row], (gate ? gradient * at.get(gate[row]) : gradient) * f.slope);

@@ -5,7 +5,7 @@
 #define HWY_TARGET_INCLUDE "device/cpu/kernels/linear.cpp"
 #include <hwy/foreach_target.h>
 
-#include "device/cpu/kernels/simd-inl.h"
+#include "device/cpu/kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -21,6 +21,34 @@ void start_from(const Team& team, const Matrix<T>& bias, const Matrix<C>& c) {
   });
 }
 
+/// A row stride of an odd number of cache lines, so that a column spreads over the whole cache.
+int64_t padded(int64_t cols) { return round_up(cols, 2 * kCacheLine) + kCacheLine; }
+
+/// Multiplies by the transpose of `w`, which is written out a panel at a time.
+Work bind_transposing(Binding& call, const Matrix<float>& x, const Matrix<float>& w,
+                      const Matrix<float>& bias, const Matrix<float>& y) {
+  constexpr int64_t kPanel = 1 << 19;  // elements for each thread
+  const int64_t panels = ceil_div(w.size(), kPanel * call.team().size());
+  const int64_t width = round_up(ceil_div(w.rows, panels), 6 * kStrip);
+  call.reserve(w.cols * padded(width));
+  return [=](const Context& context) {
+    if (bias) start_from(context.team, bias, y);
+    for (int64_t first = 0; first < w.rows; first += width) {
+      const int64_t count = std::min(width, w.rows - first);
+      const Matrix<float> panel{context.workspace(), w.cols, count, padded(count)};
+      context.team.split(
+          ceil_div(count, kStrip), context.team.parts_for(panel.size()),
+          [&](Range strips, int /*part*/) {
+            for (int64_t col = strips.begin * kStrip; col < strips.end * kStrip; col += kStrip) {
+              const int64_t cols = std::min(kStrip, count - col);
+              transpose(w.block(first + col, 0, cols, w.cols), panel.block(0, col, w.cols, cols));
+            }
+          });
+      blas::multiply({x}, {panel}, y.block(0, first, y.rows, count), static_cast<bool>(bias));
+    }
+  };
+}
+
 /// Multiplies bf16 factors in fp32, widening a panel of each at a time.
 template <class C>
 Work bind_widened(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat16>& b,
@@ -31,15 +59,14 @@ Work bind_widened(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat1
     return round_up(ceil_div(size, ceil_div(size, limit)), kCacheLine);
   };
   const int64_t height = even(c.rows), width = even(c.cols), depth = even(a.cols());
-  const auto room = [](int64_t m, int64_t n) { return (m + kCacheLine) * (n + kCacheLine); };
+  const auto room = [](int64_t m, int64_t n) { return padded(m) * padded(n); };
   const int64_t b_offset = room(height, depth), c_offset = b_offset + room(depth, width);
   constexpr bool kInPlace = std::is_same_v<C, float>;
   call.reserve(c_offset + (kInPlace ? 0 : room(height, width)));
 
   return [=](const Context& context) {
     const auto panel = [&](int64_t offset, int64_t rows, int64_t cols) {
-      return Matrix<float>{context.workspace() + offset, rows, cols,
-                           round_up(cols, kCacheLine) | kCacheLine};
+      return Matrix<float>{context.workspace() + offset, rows, cols, padded(cols)};
     };
     const auto widened = [&](int64_t offset, const Factor<BFloat16>& factor) {
       const Matrix<float> wide = panel(offset, factor.stored.rows, factor.stored.cols);
@@ -73,6 +100,9 @@ Work bind_product(Binding& call, const Factor<T>& a, const Factor<T>& b, const M
     };
   }
   if constexpr (std::is_same_v<T, float>) {
+    if (b.transposed && blas::prefers_plain_factor(c.rows, c.cols)) {
+      return bind_transposing(call, a.stored, b.stored, bias, c);
+    }
     return [=](const Context& context) {
       if (bias) start_from(context.team, bias, c);
       blas::multiply(a, b, c, add || bias);

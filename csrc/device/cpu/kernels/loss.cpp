@@ -25,6 +25,7 @@ Work logsumexp(Binding& call) {
       const auto join = [](Floats a, Floats b) SENNIT_INLINE { return hn::Max(a, b); };
       const Floats peak = hn::MaxOfLanes(kFloats, reduce(all, splat(kLowest), step, join));
       const float sum = sum_of(all, [=](auto at) SENNIT_INLINE {
+        at.prefetch(from + logits.stride);  // this pass leaves the memory idle
         return exp2_bounded((at.get(from) - peak) * splat(kLog2E));
       });
       *y[row] = hn::GetLane(peak) + std::log(sum);

@@ -89,6 +89,11 @@ struct Columns {
     kWhole ? store(row + first, x) : store_first(row + first, x, count);
   }
   HWY_INLINE void add(float* row, Floats x) const { set(row, get(row) + x); }
+  /// Starts to fetch these columns of a row that is needed next. It need not exist.
+  template <class T>
+  HWY_INLINE void prefetch(const T* row) const {
+    __builtin_prefetch(row + first, 0, 2);
+  }
   /// `x`, with `filler` in the lanes past the end.
   HWY_INLINE Floats pad(Floats x, float filler = 0) const {
     return kWhole ? x : hn::IfThenElse(hn::FirstN(kFloats, count), x, splat(filler));

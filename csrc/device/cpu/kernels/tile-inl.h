@@ -69,8 +69,8 @@ inline void transpose(const Matrix<float> from, const Matrix<float> to) {
   const hn::Full128<float> quad;
   rows_done = from.rows / 4 * 4;
   cols_done = from.cols / 4 * 4;
-  for (int64_t i = 0; i < rows_done; i += 4) {
-    for (int64_t j = 0; j < cols_done; j += 4) {
+  for (int64_t j = 0; j < cols_done; j += 4) {
+    for (int64_t i = 0; i < rows_done; i += 4) {
       const auto r0 = hn::LoadU(quad, from[i] + j), r1 = hn::LoadU(quad, from[i + 1] + j);
       const auto r2 = hn::LoadU(quad, from[i + 2] + j), r3 = hn::LoadU(quad, from[i + 3] + j);
       const auto low02 = hn::InterleaveLower(quad, r0, r2),
@@ -87,6 +87,16 @@ inline void transpose(const Matrix<float> from, const Matrix<float> to) {
   for (int64_t j = 0; j < from.cols; ++j) {
     for (int64_t i = j < cols_done ? rows_done : 0; i < round_up(from.rows, kStrip); ++i) {
       to[j][i] = i < from.rows ? from[i][j] : 0;
+    }
+  }
+}
+
+/// Starts to fetch a tile, whose rows are too short and far apart for the processor to foresee.
+template <class T>
+HWY_INLINE void prefetch(const Matrix<T> tile) {
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t col = 0; col < tile.cols; col += kCacheLine * sizeof(float) / sizeof(T)) {
+      __builtin_prefetch(tile[row] + col, 0, 2);
     }
   }
 }
