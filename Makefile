@@ -13,6 +13,9 @@ BIN := .venv/bin
 CONFIGURE = cmake -S . -B build -G Ninja --log-level=WARNING \
   -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_ARGS)
 CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -name '*.cpp' -o -name '*.h')
+# The Eigen products are checked too, though a build that has oneDNN leaves them out.
+TIDY = clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics \
+  --extra-arg=-isystem/usr/include/eigen3
 STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
 # Containers and CI run as root.
@@ -58,8 +61,7 @@ lint: checkers
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(CONFIGURE) -DSENNIT_TESTS=ON
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
-	  xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY)
 
 format: checkers
 	@clang-format -i $(CXX_FILES)
