@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <exception>
 #include <future>
 #include <thread>
 
@@ -72,13 +73,23 @@ void Team::fork(std::int64_t tasks, Deal deal, const void* body, Thunk thunk) co
     for (std::int64_t task = 0; task < tasks; ++task) thunk(body, task, 0);
     return;
   }
+  std::exception_ptr failure;  // none may leave a parallel region
+  const auto attempt = [&](std::int64_t task) {
+    try {
+      thunk(body, task, omp_get_thread_num());
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  };
   if (deal == Deal::in_turn) {
 #pragma omp parallel for schedule(static, 1) num_threads(threads_)
-    for (std::int64_t task = 0; task < tasks; ++task) thunk(body, task, omp_get_thread_num());
-    return;
-  }
+    for (std::int64_t task = 0; task < tasks; ++task) attempt(task);
+  } else {
 #pragma omp parallel for schedule(dynamic) num_threads(threads_)
-  for (std::int64_t task = 0; task < tasks; ++task) thunk(body, task, omp_get_thread_num());
+    for (std::int64_t task = 0; task < tasks; ++task) attempt(task);
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace sennit::cpu

@@ -11,6 +11,7 @@
 #include "catch.h"
 #include "core/arithmetic.h"
 #include "device/cpu/host.h"
+#include "device/cpu/team.h"
 #include "trial.h"
 
 namespace sennit::test {
@@ -187,6 +188,14 @@ TEST_CASE("a position outside the rotary table fails the stream") {
   const auto stream = device->make_stream();
   rotary->enqueue(*stream);
   CHECK_THAT(message_of<Error>([&] { stream->synchronize(); }), mentions("position 1"));
+}
+
+TEST_CASE("a failure on any thread of a team reaches the caller") {
+  const cpu::Team team(3, true);
+  const auto last_fails = [](cpu::Range range, int /*part*/) {
+    if (range.end == 3) fail("third");
+  };
+  CHECK(message_of<Error>([&] { team.split(3, 3, last_fails); }) == "third");
 }
 
 TEST_CASE("every compute thread flushes denormals") {

@@ -56,6 +56,11 @@ TEST_CASE("a linear layer's three products", "[products]") {
     for (const auto& [n, in, out] : kSizes) check_linear(dtype, n, in, out);
     check_linear(dtype, 9, 21, 35, true);
   }
+  // Many rows by a weight of several panels, or of a power-of-two width, may go by way of a copy.
+  check_linear(DType::f32, 257, 790, 5);
+  check_linear(DType::f32, 256, 3, 790);
+  check_linear(DType::f32, 257, 512, 7);
+  check_linear(DType::f32, 3074, 5, 19);
 }
 
 TEST_CASE("a linear layer may have no outputs, as an empty slice of a vocabulary does",

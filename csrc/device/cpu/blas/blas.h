@@ -26,11 +26,12 @@ struct Factor {
 /// Such as "oneDNN 2.6.3".
 std::string library();
 
-/// `c = a b`, or `c += a b`, on the calling thread's team. No size is 0.
+/// `c = a b`, or `c += a b`, on the whole team, or on the caller alone inside a parallel region.
+/// No size is 0.
 void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float>& c, bool add);
 
-/// Whether a product of this size repays copying a transposed `b` into a plain one.
-bool prefers_plain_factor(std::int64_t rows, std::int64_t cols);
+/// Whether `a b` is faster by way of a copy of `b` that is padded and not transposed.
+bool prefers_copy(const Factor<float>& a, const Factor<float>& b);
 
 /// `c = a b + bias` if `C` is bf16, and `c += a b` if it is float, by the processor's bf16
 /// instructions. Empty if it has none, or the library does not use them.

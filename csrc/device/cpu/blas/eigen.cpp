@@ -22,7 +22,7 @@ void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float
   multiply_baseline(a, b, c, add);
 }
 
-bool prefers_plain_factor(std::int64_t /*rows*/, std::int64_t /*cols*/) { return false; }
+bool prefers_copy(const Factor<float>& /*a*/, const Factor<float>& /*b*/) { return false; }
 
 template <class C>
 Work bind_bf16(Binding& /*call*/, const Factor<BFloat16>& /*a*/, const Factor<BFloat16>& /*b*/,

@@ -124,11 +124,15 @@ void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float
   if (status != dnnl_success) fail("oneDNN failed with status {}", static_cast<int>(status));
 }
 
-// With AVX-512, sgemm does not pack the factors of a product whose sides are short, and instead
-// transposes `b` over and over. Doing that once pays from a few hundred rows on.
-bool prefers_plain_factor(std::int64_t rows, std::int64_t cols) {
-  const bool short_sides = rows * cols <= 512 * (rows + cols);
-  return short_sides && rows >= 256 && has(dnnl_cpu_isa_avx512_core);
+// sgemm does not pack the factors of a product whose sides are short. Reading `b` in place then
+// costs up to a third more: with AVX-512 if it is transposed, and otherwise if its rows share cache
+// sets.
+bool prefers_copy(const Factor<float>& a, const Factor<float>& b) {
+  constexpr std::int64_t kShort = 512, kRowsThatRepay = 256, kAliasingStride = 256;
+  const std::int64_t rows = a.rows(), cols = b.cols();
+  if (rows < kRowsThatRepay) return false;
+  if (has(dnnl_cpu_isa_avx512_core)) return b.transposed && rows * cols <= kShort * (rows + cols);
+  return !b.transposed && b.stored.stride % kAliasingStride == 0 && std::max(rows, cols) <= kShort;
 }
 
 template <class C>

@@ -13,6 +13,8 @@ namespace {
 
 using blas::Factor;
 
+constexpr int64_t kCopiedPanel = 768;
+
 /// Sets every row of `c` to `bias`, or to zeros if there is none.
 template <class T, class C>
 void start_from(const Team& team, const Matrix<T>& bias, const Matrix<C>& c) {
@@ -24,28 +26,59 @@ void start_from(const Team& team, const Matrix<T>& bias, const Matrix<C>& c) {
 /// A row stride of an odd number of cache lines, so that a column spreads over the whole cache.
 int64_t padded(int64_t cols) { return round_up(cols, 2 * kCacheLine) + kCacheLine; }
 
-/// Multiplies by the transpose of `w`, which is written out a panel at a time.
-Work bind_transposing(Binding& call, const Matrix<float>& x, const Matrix<float>& w,
-                      const Matrix<float>& bias, const Matrix<float>& y) {
-  constexpr int64_t kPanel = 1 << 19;  // elements for each thread
-  const int64_t panels = ceil_div(w.size(), kPanel * call.team().size());
-  const int64_t width = round_up(ceil_div(w.rows, panels), 6 * kStrip);
-  call.reserve(w.cols * padded(width));
-  return [=](const Context& context) {
-    if (bias) start_from(context.team, bias, y);
-    for (int64_t first = 0; first < w.rows; first += width) {
-      const int64_t count = std::min(width, w.rows - first);
-      const Matrix<float> panel{context.workspace(), w.cols, count, padded(count)};
-      context.team.split(
-          ceil_div(count, kStrip), context.team.parts_for(panel.size()),
-          [&](Range strips, int /*part*/) {
-            for (int64_t col = strips.begin * kStrip; col < strips.end * kStrip; col += kStrip) {
-              const int64_t cols = std::min(kStrip, count - col);
-              transpose(w.block(first + col, 0, cols, w.cols), panel.block(0, col, w.cols, cols));
-            }
-          });
-      blas::multiply({x}, {panel}, y.block(0, first, y.rows, count), static_cast<bool>(bias));
+/// The size of equal panels, of `limit` at most, that cover `size`.
+int64_t panel_size(int64_t size, int64_t limit) {
+  return round_up(ceil_div(size, ceil_div(size, limit)), kCacheLine);
+}
+
+/// Multiplies on the calling thread alone, by padded copies of `b`, one panel at a time.
+void multiply_by_copies(const Factor<float>& a, const Factor<float>& b, const Matrix<float>& bias,
+                        const Matrix<float>& c, bool add, float* spare) {
+  const Team alone(1, false);
+  const int64_t depth = panel_size(b.rows(), kCopiedPanel),
+                width = panel_size(b.cols(), kCopiedPanel);
+  for (int64_t j = 0; j < c.cols; j += width) {
+    const int64_t n = std::min(width, c.cols - j);
+    const Matrix<float> tile = c.block(0, j, c.rows, n);
+    if (bias) start_from(alone, bias.block(0, j, 1, n), tile);
+    for (int64_t l = 0; l < b.rows(); l += depth) {
+      const int64_t k = std::min(depth, b.rows() - l);
+      const Matrix<float> panel{spare, k, n, padded(n)};
+      if (!b.transposed) convert(alone, b.block(l, j, k, n).stored, panel);
+      for (int64_t col = 0; b.transposed && col < n; col += kStrip) {
+        const int64_t cols = std::min(kStrip, n - col);
+        transpose(b.block(l, j + col, k, cols).stored, panel.block(0, col, k, cols));
+      }
+      blas::multiply(a.block(0, l, c.rows, k), {panel}, tile, add || bias || l > 0);
     }
+  }
+}
+
+/// Gives each thread a block of `c`, so that its copies stay in its own cache. Empty if the blocks
+/// would be too narrow to repay them.
+Work bind_copying(Binding& call, const Factor<float>& a, const Factor<float>& b,
+                  const Matrix<float>& bias, const Matrix<float>& c, bool add) {
+  // Threads that share columns copy the same panels, so each of them needs many rows.
+  constexpr int64_t kLeastRows = 1024, kLeastColumns = 96;
+  const int threads = call.team().size();
+  int64_t down = std::clamp<int64_t>(c.rows / kLeastRows, 1, threads);
+  while (threads % down != 0) --down;
+  const int64_t across = threads / down;
+  if (across > 1 && c.cols < across * kLeastColumns) return {};
+  const int64_t height = ceil_div(c.rows, down), lines = ceil_div(c.cols, kCacheLine);
+  const int64_t room = kCopiedPanel * padded(kCopiedPanel);
+  call.reserve(room * threads);
+  return [=](const Context& context) {
+    context.team.split(threads, threads, [&](Range /*range*/, int part) {
+      const auto column = [&](int64_t index) {
+        return std::min(lines * index / across * kCacheLine, c.cols);
+      };
+      const int64_t i = part / across * height, m = std::min(height, c.rows - i);
+      const int64_t j = column(part % across), n = column(part % across + 1) - j;
+      multiply_by_copies(a.block(i, 0, m, a.cols()), b.block(0, j, b.rows(), n),
+                         bias ? bias.block(0, j, 1, n) : bias, c.block(i, j, m, n), add,
+                         context.workspace() + part * room);
+    });
   };
 }
 
@@ -55,10 +88,8 @@ Work bind_widened(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat1
                   const Matrix<BFloat16>& bias, const Matrix<C>& c) {
   // Large enough that widening costs little beside the product, and every thread has work.
   const int64_t limit = call.team().size() <= 8 ? 1024 : 2048;
-  const auto even = [&](int64_t size) {
-    return round_up(ceil_div(size, ceil_div(size, limit)), kCacheLine);
-  };
-  const int64_t height = even(c.rows), width = even(c.cols), depth = even(a.cols());
+  const int64_t height = panel_size(c.rows, limit), width = panel_size(c.cols, limit);
+  const int64_t depth = panel_size(a.cols(), limit);
   const auto room = [](int64_t m, int64_t n) { return padded(m) * padded(n); };
   const int64_t b_offset = room(height, depth), c_offset = b_offset + room(depth, width);
   constexpr bool kInPlace = std::is_same_v<C, float>;
@@ -100,8 +131,8 @@ Work bind_product(Binding& call, const Factor<T>& a, const Factor<T>& b, const M
     };
   }
   if constexpr (std::is_same_v<T, float>) {
-    if (b.transposed && blas::prefers_plain_factor(c.rows, c.cols)) {
-      return bind_transposing(call, a.stored, b.stored, bias, c);
+    if (blas::prefers_copy(a, b)) {
+      if (Work copying = bind_copying(call, a, b, bias, c, add)) return copying;
     }
     return [=](const Context& context) {
       if (bias) start_from(context.team, bias, c);
