@@ -41,6 +41,12 @@ class Residency {
     for (const Stay& stay : gradient_stays) {
       house_gradients(stay, first[stay.group] == &stay, last[stay.group] == &stay);
     }
+    for (const Home& home : context_.state.homes) {
+      // A group that gets no term on this rank is still updated, and summed with its ties.
+      if (compiler_.purpose == Purpose::train && home.gradients && first[home.group] == nullptr) {
+        before_[0].push_back(clear(home.gradients, home.shard));
+      }
+    }
     splice();
   }
 
@@ -143,6 +149,12 @@ class Residency {
                       store.at(elements, Access::write));
   }
 
+  Instruction clear(const Store& gradients, Range elements) const {
+    Instruction fill = launch("fill", {}, {gradients.at(elements, Access::write)}, {{"value", 0}});
+    fill.origin.group = program_.buffers[gradients.buffer].group;
+    return fill;
+  }
+
   Channel shard_channel() const {
     return {"shards", layout_.mesh.team(context_.at, &Coordinates::data, layout_.shards)};
   }
@@ -161,12 +173,7 @@ class Residency {
     const Home& home = *context_.state.home_of(stay.group);
     const Store whole =
         occupy(stay, Slot::Kind::weight_gradient, home.gradients, layout_.shards_gradients);
-    const auto in_group = [&](Instruction instruction) {
-      instruction.origin.group = stay.group;
-      return instruction;
-    };
-    before_[stay.first_use].push_back(
-        in_group(launch("fill", {}, {whole.at({0, group.size}, Access::write)}, {{"value", 0}})));
+    before_[stay.first_use].push_back(clear(whole, {0, group.size}));
 
     std::vector<Instruction>* next = &after_[stay.last_use + 1];
     sum_copies(group, whole, *next);
@@ -180,9 +187,10 @@ class Residency {
       before_[stay.leave].push_back({Hold{}, {whole.at({}, Access::read)}});
     } else {
       next = &before_[stay.leave];
-      next->push_back(in_group(launch(
+      next->push_back(launch(
           "add", {home.gradients.at(home.shard, Access::read), whole.at(home.shard, Access::read)},
-          {home.gradients.at(home.shard, Access::write)})));
+          {home.gradients.at(home.shard, Access::write)}));
+      next->back().origin.group = stay.group;
     }
     if (is_last && layout_.replicas() > 1) {
       const Channel replicas{"replicas", layout_.mesh.team(context_.at, &Coordinates::data,
