@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <tuple>
+
+#include "program/verifier/checks.h"
+
+namespace sennit::verifier {
+namespace {
+
+void check_buffers(const Subject& subject) {
+  const Program& program = subject.program;
+  const std::vector<Buffer>& buffers = program.buffers;
+  const auto facts = [](const Buffer& buffer) {
+    return std::tie(buffer.role, buffer.bytes, buffer.tier, buffer.group, buffer.first_element);
+  };
+  const std::vector<Buffer>& lasting = subject.state.buffers;
+  if (buffers.size() < lasting.size()) subject.reject(-1, "it lacks some of the rank's state");
+
+  std::vector<int> by_address;
+  for (int id = 0; id < buffers.size(); ++id) {
+    const Buffer& buffer = buffers[id];
+    if (id < lasting.size() ? facts(buffer) != facts(lasting[id]) : buffer.is_state()) {
+      subject.reject(-1, "buffer {} differs from the rank's state", id);
+    }
+    if (buffer.group >= 0 && subject.state.home_of(buffer.group) == nullptr) {
+      subject.reject(-1, "buffer {} is for parameter group {}, of other ranks", id, buffer.group);
+    }
+    if (buffer.bytes == 0) continue;
+    const Range arena{0, program.arena_bytes[static_cast<int>(buffer.tier)]};
+    if (!contains(arena, {buffer.offset, buffer.offset + buffer.bytes})) {
+      subject.reject(-1, "buffer {} lies outside its arena", id);
+    }
+    by_address.push_back(id);
+  }
+
+  std::sort(by_address.begin(), by_address.end(), [&](int a, int b) {
+    return std::tie(buffers[a].tier, buffers[a].offset) <
+           std::tie(buffers[b].tier, buffers[b].offset);
+  });
+  const auto end_of = [&](int id) { return buffers[id].offset + buffers[id].bytes; };
+  int furthest = -1;  // of the buffers so far, the one that ends last
+  for (const int id : by_address) {
+    const bool overlaps = furthest >= 0 && buffers[furthest].tier == buffers[id].tier &&
+                          end_of(furthest) > buffers[id].offset;
+    if (overlaps && (buffers[id].is_state() || buffers[furthest].is_state())) {
+      subject.reject(-1, "buffers {} and {} overlap, and one of them is state", furthest, id);
+    }
+    if (!overlaps || end_of(id) > end_of(furthest)) furthest = id;
+  }
+}
+
+void check_operand(const Subject& subject, int index, const Operand& operand) {
+  if (operand.buffer < 0) return;
+  if (operand.buffer >= subject.program.buffers.size()) {
+    subject.reject(index, "names buffer {}, which does not exist", operand.buffer);
+  }
+  const View& view = operand.view;
+  if (!contains({0, subject.buffer_of(operand).bytes}, {view.offset, view.offset + view.bytes()}) ||
+      !contains({0, view.stride}, {view.column, view.column + view.shape.cols})) {
+    subject.reject(index, "reaches outside buffer {}", operand.buffer);
+  }
+}
+
+/// A copy, or a transfer, moves the whole rows of its operands.
+void check_move(const Subject& subject, int index) {
+  const Instruction& instruction = subject.program.instructions[index];
+  std::vector<Access> wanted{Access::read, Access::write};
+  if (is_link(instruction)) wanted = {wanted[is(instruction, Transfer::send) ? 0 : 1]};
+  const std::vector<Operand>& operands = instruction.operands;
+  if (!std::equal(operands.begin(), operands.end(), wanted.begin(), wanted.end(),
+                  [](const Operand& operand, Access access) {
+                    return operand.buffer >= 0 && operand.access == access &&
+                           operand.view.column == 0;
+                  })) {
+    subject.reject(index, "does not move whole rows from a source to a destination");
+  }
+
+  const std::vector<int>& team = subject.team_of(instruction);
+  const auto ranks = static_cast<std::int64_t>(team.size());
+  if (is_link(instruction)) {
+    if (ranks != 2 || team[is(instruction, Transfer::send) ? 0 : 1] != subject.program.rank) {
+      subject.reject(index, "is at the wrong end of its link");
+    }
+    return;
+  }
+  const View &from = operands[0].view, &to = operands[1].view;
+  if (from.shape.dtype != to.shape.dtype ||
+      from.bytes() * (is(instruction, Transfer::all_gather) ? ranks : 1) !=
+          to.bytes() * (is(instruction, Transfer::reduce_scatter) ? ranks : 1)) {
+    subject.reject(index, "has a source and a destination that do not fit each other");
+  }
+}
+
+void check_instruction(const Subject& subject, int index) {
+  const Program& program = subject.program;
+  const Instruction& instruction = program.instructions[index];
+  if (instruction.stream < 0 || instruction.stream >= program.streams.size()) {
+    subject.reject(-1, "#{} is on stream {}, which does not exist", index, instruction.stream);
+  }
+  if (std::holds_alternative<Call>(instruction.action) ||
+      std::holds_alternative<Hold>(instruction.action)) {
+    subject.reject(index, "has not been linked");
+  }
+  if (std::holds_alternative<Transfer>(instruction.action) ==
+      (instruction.stream == kComputeStream)) {
+    subject.reject(index, "is on the wrong kind of stream");
+  }
+  for (const int wait : instruction.waits) {
+    if (wait < 0 || wait >= subject.length()) {
+      subject.reject(index, "waits for #{}, which does not exist", wait);
+    }
+  }
+  for (const Operand& operand : instruction.operands) check_operand(subject, index, operand);
+  if (!std::holds_alternative<Launch>(instruction.action)) check_move(subject, index);
+}
+
+}  // namespace
+
+void check_form(const Subject& subject) {
+  const Program& program = subject.program;
+  check_buffers(subject);
+  for (int stream = kComputeStream + 1; stream < program.streams.size(); ++stream) {
+    const Channel& channel = program.streams[stream];
+    if (std::count(channel.ranks.begin(), channel.ranks.end(), program.rank) != 1) {
+      subject.reject(-1, "the rank is not a member of its channel '{}'", channel.name);
+    }
+  }
+  for (int index = 0; index < subject.length(); ++index) check_instruction(subject, index);
+  if (program.result < 0 || program.result >= subject.length()) {
+    subject.reject(-1, "no instruction gives the host its result");
+  }
+}
+
+}  // namespace sennit::verifier

@@ -1,0 +1,92 @@
+#include "program/verifier/order.h"
+
+#include <algorithm>
+#include <array>
+
+#include "program/verifier/checks.h"
+#include "program/verifier/spans.h"
+
+namespace sennit::verifier {
+
+Order::Order(const Program& program)
+    : streams_(program.streams.size()), clocks_(2 * program.instructions.size() * streams_, -1) {
+  const auto length = static_cast<int>(program.instructions.size());
+  std::vector<int> latest(streams_, -1);
+  for (int time = 0; time < 2 * length; ++time) {
+    const int index = time % length;
+    const Instruction& instruction = program.instructions[index];
+    int* clock = &clocks_[time * streams_];
+    const auto follow = [&](int earlier) {
+      for (std::size_t stream = 0; earlier >= 0 && stream < streams_; ++stream) {
+        clock[stream] = std::max(clock[stream], clocks_[earlier * streams_ + stream]);
+      }
+    };
+    follow(latest[instruction.stream]);
+    for (const int wait : instruction.waits) {
+      follow(time - index + wait - (wait < index ? 0 : length));
+    }
+    clock[instruction.stream] = latest[instruction.stream] = time;
+    stream_at_.push_back(instruction.stream);
+  }
+}
+
+namespace {
+
+/// The accesses to some bytes that a later one could race with.
+struct Accesses {
+  int write = -1;
+  std::vector<int> reads;  // since then; none precedes another
+};
+
+void check_races(const Subject& subject, const Order& order) {
+  const Program& program = subject.program;
+  const int length = subject.length();
+  std::array<Spans<Accesses>, 2> arenas;
+  for (int time = 0; time < 2 * length; ++time) {
+    for (const Operand& operand : program.instructions[time % length].operands) {
+      if (operand.buffer < 0) continue;
+      const auto follow = [&](int earlier) {
+        if (earlier < 0 || order.precedes(earlier, time)) return;
+        subject.reject(
+            time % length, "races with {}{} over buffer {}", program.describe(earlier % length),
+            earlier / length < time / length ? " of the step before" : "", operand.buffer);
+      };
+      Spans<Accesses>& arena = arenas[static_cast<int>(subject.buffer_of(operand).tier)];
+      const bool writes = operand.access != Access::read;
+      arena.visit(program.addresses(operand), [&](Range, Accesses& past) {
+        follow(past.write);
+        if (writes) {
+          for (const int read : past.reads) follow(read);
+        } else {
+          std::erase_if(past.reads, [&](int read) { return order.precedes(read, time); });
+          past.reads.push_back(time);
+        }
+      });
+      if (writes) arena.assign(program.addresses(operand), {time});
+    }
+  }
+}
+
+void check_host(const Subject& subject, const Order& order) {
+  const Program& program = subject.program;
+  for (int index = 0; index < subject.length(); ++index) {
+    for (const Operand& operand : program.instructions[index].operands) {
+      const bool hosts =
+          operand.buffer == subject.state.host_batch || operand.buffer == subject.state.host_totals;
+      if (hosts && !order.precedes(index, program.result)) {
+        subject.reject(index, "may use the host's memory after the result, {}",
+                       program.describe(program.result));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void check_order(const Subject& subject) {
+  const Order order(subject.program);
+  if (subject.program.streams.size() > 1) check_races(subject, order);
+  check_host(subject, order);
+}
+
+}  // namespace sennit::verifier

@@ -1,0 +1,185 @@
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "program/verifier/checks.h"
+
+namespace sennit::verifier {
+namespace {
+
+/// What a buffer of activations is for. A block's output counts as the next block's input.
+struct Meaning {
+  Slot slot;
+  int block = 0, micro_batch = 0;
+
+  friend bool operator==(const Meaning&, const Meaning&) = default;
+};
+
+class RoutineCheck {
+ public:
+  explicit RoutineCheck(const Subject& subject)
+      : subject_(subject),
+        compiler_(subject.compiler),
+        micro_batches_(compiler_.schedule.micro_batches),
+        steps_run_(compiler_.blocks.size() * micro_batches_),
+        meanings_(subject.program.buffers.size()) {}
+
+  void run() {
+    for (index_ = 0; index_ < subject_.length(); ++index_) {
+      const Instruction& instruction = subject_.program.instructions[index_];
+      const Origin& origin = instruction.origin;
+      if (!is_step(instruction) && !is_link(instruction)) continue;
+      if (origin.block < 0 || origin.block >= compiler_.blocks.size() || origin.micro_batch < 0 ||
+          origin.micro_batch >= micro_batches_) {
+        subject_.reject(index_, "serves a block or a micro-batch that does not exist");
+      }
+      if (is_link(instruction)) {
+        check_link(instruction);
+      } else {
+        check_step(instruction);
+      }
+    }
+    for (int block = 0; block < compiler_.blocks.size(); ++block) {
+      if (subject_.runs_block[block]) check_finished(block);
+    }
+  }
+
+ private:
+  std::size_t& steps_run(const Origin& origin) {
+    return steps_run_[origin.block * micro_batches_ + origin.micro_batch][index_of(origin.phase)];
+  }
+
+  void check_finished(int block) {
+    for (int micro_batch = 0; micro_batch < micro_batches_; ++micro_batch) {
+      for (const Phase phase : kPhases) {
+        const std::size_t steps = compiler_.blocks[block]->routines[index_of(phase)].steps.size();
+        const std::size_t run = steps_run({block, micro_batch, phase});
+        if (run == steps) continue;
+        subject_.reject(-1, "block {} runs {} of the {} steps of its {} for micro-batch {}", block,
+                        run, steps, letter_of(phase), micro_batch);
+      }
+    }
+  }
+
+  /// The values between two blocks cross a link in the order of their slots.
+  void check_link(const Instruction& link) {
+    const auto& [block, micro_batch, phase, group, line] = link.origin;
+    const std::vector<View>& views = compiler_.blocks[block]->inputs;
+    const int slot = links_run_[{link.stream, block, micro_batch, phase}]++;
+    const Operand& operand = link.operands[0];
+    if (views.empty() || operand.view.shape != views[slot % views.size()].shape) {
+      subject_.reject(index_, "does not carry the input of its block");
+    }
+    const Slot::Kind kind =
+        phase == Phase::forward ? Slot::Kind::input : Slot::Kind::input_gradient;
+    check_meaning(operand, {{kind, static_cast<int>(slot % views.size())}, block, micro_batch});
+  }
+
+  void check_step(const Instruction& instruction) {
+    const Origin& origin = instruction.origin;
+    const Routine& routine = compiler_.blocks[origin.block]->routines[index_of(origin.phase)];
+    const std::size_t position = steps_run(origin)++;
+    if (!subject_.runs_block[origin.block] || position >= routine.steps.size()) {
+      subject_.reject(index_, "is a step too many");
+    }
+    const Step& step = routine.steps[position];
+    if (!performs(instruction, *step.op) ||
+        instruction.operands.size() != step.inputs.size() + step.outputs.size()) {
+      subject_.reject(index_, "stands where its routine has {}", step.op->name);
+    }
+    const Operand* operand = instruction.operands.data();
+    for (const auto* references : {&step.inputs, &step.outputs}) {
+      for (const Reference& reference : *references) {
+        const View &view = operand->view, &wanted = reference.view;
+        const bool right =
+            reference.slot < 0
+                ? operand->buffer < 0
+                : operand->buffer >= 0 && operand->access == reference.access &&
+                      std::tie(view.shape, view.stride, view.column, operand->tenant) ==
+                          std::tie(wanted.shape, wanted.stride, wanted.column, reference.tenant) &&
+                      supplies(*operand, routine.frame[reference.slot].slot, wanted, origin);
+        if (!right) {
+          subject_.reject(index_, "has the wrong values as its operand {}",
+                          operand - instruction.operands.data());
+        }
+        ++operand;
+      }
+    }
+  }
+
+  bool performs(const Instruction& instruction, const Op& op) const {
+    if (op.kind != Op::Kind::transfer) return is(instruction, op.name);
+    const bool same = (is(instruction, Transfer::all_gather) && op.name == "all_gather") ||
+                      (is(instruction, Transfer::all_reduce) && op.name == "all_reduce") ||
+                      (is(instruction, Transfer::reduce_scatter) && op.name == "reduce_scatter");
+    return same && subject_.is_team(subject_.team_of(instruction), &Coordinates::tensor,
+                                    compiler_.layout.mesh.tensor);
+  }
+
+  /// Whether the operand is the view `within` of the slot.
+  bool supplies(const Operand& operand, Slot slot, const View& within, const Origin& origin) {
+    const State& state = subject_.state;
+    const std::int64_t start = operand.view.offset - within.offset;
+    const auto lies_at = [&](int buffer, std::int64_t offset = 0) {
+      return operand.buffer == buffer && start == offset;
+    };
+    Meaning meaning{slot, origin.block, origin.micro_batch};
+    switch (slot.kind) {
+      using enum Slot::Kind;
+      case weight:
+      case weight_gradient: {
+        const int parameter = compiler_.model.blocks[origin.block].parameters[slot.index];
+        const auto [group, element] = compiler_.groups.places[parameter];
+        const Buffer& buffer = subject_.buffer_of(operand);
+        const Role home = slot.kind == weight ? Role::weights : Role::gradients;
+        return buffer.group == group && (buffer.role == home || buffer.role == Role::window) &&
+               start == (element - buffer.first_element) * size_of(within.shape.dtype);
+      }
+      case constant: return lies_at(state.constants[slot.index]);
+      case loss:
+        return lies_at(state.totals,
+                       slot.index == 0 ? offsetof(Totals, loss) : offsetof(Totals, spare_loss));
+      case batch: {
+        const auto field = static_cast<BatchField>(slot.index);
+        const std::int64_t row = field == BatchField::dropout_key
+                                     ? 0
+                                     : origin.micro_batch * compiler_.layout.micro_batch_tokens();
+        return lies_at(state.batch, batch_offset(field, compiler_.layout.tokens()) +
+                                        row * size_of(within.shape.dtype));
+      }
+      case output:
+        if (origin.block + 1 == compiler_.blocks.size()) return lies_at(state.logits);
+        meaning = {{input, slot.index}, origin.block + 1, origin.micro_batch};
+        break;
+      case output_gradient:
+        meaning = {{input_gradient, slot.index}, origin.block + 1, origin.micro_batch};
+        break;
+      default: break;
+    }
+    check_meaning(operand, meaning);
+    return start == 0;
+  }
+
+  void check_meaning(const Operand& operand, const Meaning& meaning) {
+    std::optional<Meaning>& known = meanings_[operand.buffer];
+    if (subject_.buffer_of(operand).role != Role::activations || (known && *known != meaning)) {
+      subject_.reject(index_, "takes buffer {} for something that it does not hold",
+                      operand.buffer);
+    }
+    known = meaning;
+  }
+
+  const Subject& subject_;
+  const Compiler& compiler_;
+  const int micro_batches_;
+  std::vector<std::array<std::size_t, kPhases.size()>> steps_run_;  // by block and micro-batch
+  std::map<std::tuple<int, int, int, Phase>, int> links_run_;       // by stream and origin
+  std::vector<std::optional<Meaning>> meanings_;                    // by buffer
+  int index_ = 0;
+};
+
+}  // namespace
+
+void check_routines(const Subject& subject) { RoutineCheck(subject).run(); }
+
+}  // namespace sennit::verifier

@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "program/verifier/checks.h"
+#include "program/verifier/verifier.h"
+
+namespace sennit {
+namespace {
+
+/// One rank's transfers on a channel.
+struct Party {
+  const Program* program = nullptr;
+  std::vector<int> transfers;
+
+  std::string describe(std::size_t position) const {
+    if (position >= transfers.size()) return fmt::format("nothing on rank {}", program->rank);
+    const View& view = program->instructions[transfers[position]].operands[0].view;
+    return fmt::format("{} of {} {} on rank {}", program->describe(transfers[position]),
+                       view.shape.rows * view.stride, name_of(view.shape.dtype), program->rank);
+  }
+};
+
+bool match(const Instruction& a, const Instruction& b) {
+  const Transfer kind = std::get<Transfer>(a.action), other = std::get<Transfer>(b.action);
+  const auto facts = [](const Instruction& transfer) {
+    const Origin& origin = transfer.origin;
+    const View& view = transfer.operands[0].view;
+    return std::tie(view.shape, view.stride, origin.block, origin.micro_batch, origin.phase,
+                    origin.group);
+  };
+  const bool kinds = verifier::is_link(a) ? verifier::is_link(b) && kind != other : kind == other;
+  return kinds && facts(a) == facts(b);
+}
+
+class Traffic {
+ public:
+  explicit Traffic(std::span<const Program> programs) : programs_(programs) {
+    std::map<int, int> by_rank;
+    for (int i = 0; i < programs.size(); ++i) by_rank[programs[i].rank] = i;
+    expect(by_rank.size() == programs.size(), "each rank has one program");
+
+    std::map<Channel, int> ids;
+    for (const Program& program : programs) {
+      std::vector<int>& channels = channels_of_.emplace_back();
+      for (const Channel& channel : program.streams) {
+        const auto [known, added] = ids.try_emplace(channel, members_.size());
+        channels.push_back(known->second);
+        if (!added) continue;
+        names_.push_back(channel.name);
+        std::map<int, Party>& members = members_.emplace_back();
+        for (const int rank : channel.ranks) {
+          const auto found = by_rank.find(rank);
+          if (found != by_rank.end()) members[found->second] = {&programs[found->second]};
+        }
+      }
+    }
+    for (int i = 0; i < programs.size(); ++i) enlist(i);
+  }
+
+  void check_matches() const {
+    for (std::size_t channel = 0; channel < members_.size(); ++channel) {
+      for (const auto& [i, party] : members_[channel]) {
+        const Party& first = members_[channel].begin()->second;
+        if (&party == &first) continue;
+        const auto [ours, theirs] = std::mismatch(
+            first.transfers.begin(), first.transfers.end(), party.transfers.begin(),
+            party.transfers.end(), [&, &other = party](int a, int b) {
+              return match(first.program->instructions[a], other.program->instructions[b]);
+            });
+        if (ours == first.transfers.end() && theirs == party.transfers.end()) continue;
+        const std::size_t position = ours - first.transfers.begin();
+        fail("internal error: transfers on '{}' do not match: {} meets {}", names_[channel],
+             first.describe(position), party.describe(position));
+      }
+    }
+  }
+
+  /// Waits only point back, so a rank that runs one instruction at a time is the worst case. If all
+  /// ranks end an iteration they stand as they stood before it, and so they end the next one too.
+  void check_progress() const {
+    std::vector<int> at(programs_.size(), -1), moving(programs_.size());
+    for (int i = 0; i < moving.size(); ++i) moving[i] = i;
+    std::vector<std::vector<int>> arrived(members_.size());
+    while (!moving.empty()) {
+      const int i = moving.back();
+      moving.pop_back();
+      const std::vector<Instruction>& instructions = programs_[i].instructions;
+      do {
+        ++at[i];
+      } while (at[i] < instructions.size() &&
+               !std::holds_alternative<Transfer>(instructions[at[i]].action));
+      if (at[i] == instructions.size()) continue;
+      const int channel = channels_of_[i][instructions[at[i]].stream];
+      arrived[channel].push_back(i);
+      if (arrived[channel].size() < members_[channel].size()) continue;
+      moving.insert(moving.end(), arrived[channel].begin(), arrived[channel].end());
+      arrived[channel].clear();
+    }
+
+    std::string stands;
+    for (int i = 0; i < programs_.size(); ++i) {
+      const Program& program = programs_[i];
+      if (at[i] == program.instructions.size()) continue;
+      stands += fmt::format("\n  rank {} stands at {}", program.rank, program.describe(at[i]));
+    }
+    if (!stands.empty()) fail("internal error: the programs can deadlock:{}", stands);
+  }
+
+ private:
+  void enlist(int i) {
+    const Program& program = programs_[i];
+    for (int index = 0; index < program.instructions.size(); ++index) {
+      const Instruction& instruction = program.instructions[index];
+      if (!std::holds_alternative<Transfer>(instruction.action)) continue;
+      std::map<int, Party>& members = members_[channels_of_[i][instruction.stream]];
+      const auto party = members.find(i);
+      if (party == members.end()) {
+        fail("internal error: rank {} is no member of the channel of its {}", program.rank,
+             program.describe(index));
+      }
+      party->second.transfers.push_back(index);
+    }
+  }
+
+  std::span<const Program> programs_;
+  std::vector<std::vector<int>> channels_of_;  // by program and stream
+  // By channel: its name, and those of its ranks that are at hand, by program.
+  std::vector<std::string> names_;
+  std::vector<std::map<int, Party>> members_;
+};
+
+}  // namespace
+
+void verify_transfers(std::span<const Program> programs) {
+  const Traffic traffic(programs);
+  traffic.check_matches();
+  traffic.check_progress();
+}
+
+}  // namespace sennit

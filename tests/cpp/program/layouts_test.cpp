@@ -1,0 +1,245 @@
+// Compiles and verifies random layouts. Each is a function of its seed, which a failure prints.
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "catch.h"
+#include "core/random.h"
+#include "fixture.h"
+#include "program/verifier/verifier.h"
+
+namespace sennit::test {
+namespace {
+
+constexpr int kLayouts = 2000, kMostRanks = 4096, kMostWholeRanks = 24;
+
+class Dice {
+ public:
+  explicit Dice(int seed) : key_(random::fold(0, seed)) {}
+
+  int between(int least, int most) {
+    return least + static_cast<int>(random::fold(key_, throws_++) % (most - least + 1));
+  }
+  bool one_in(int count) { return between(1, count) == 1; }
+  template <class T>
+  T among(const std::vector<T>& choices) {
+    return choices[between(0, static_cast<int>(choices.size()) - 1)];
+  }
+  template <class T>
+  T among(std::initializer_list<T> choices) {
+    return among(std::vector(choices));
+  }
+
+ private:
+  random::Key key_;
+  std::uint64_t throws_ = 0;
+};
+
+/// Stages on random ranks, and their actions in a random order that their inputs allow.
+std::string random_table(Dice& dice, int ranks, int stages, int micro_batches) {
+  std::vector<int> owners;
+  for (int stage = 0; stage < stages; ++stage) {
+    owners.insert(owners.begin() + dice.between(0, stage),
+                  stage < ranks ? stage : dice.between(0, ranks - 1));
+  }
+  const bool splits = dice.one_in(2);
+  std::vector<std::string> lines(ranks);
+  std::vector<Action> ready;
+  for (int i = 0; i < micro_batches; ++i) ready.push_back({Phase::forward, 0, i});
+  while (!ready.empty()) {
+    const Action action = dice.among(ready);
+    std::erase(ready, action);
+    const auto [phase, stage, micro_batch] = action;
+    std::string& line = lines[owners[stage]];
+    line += (line.empty() ? "" : ",") + to_string(action);
+    if (phase == Phase::forward) {
+      ready.push_back(stage + 1 < stages ? Action{phase, stage + 1, micro_batch}
+                                         : Action{Phase::backward, stage, micro_batch});
+    } else if (phase == Phase::backward) {
+      if (stage > 0) ready.push_back({phase, stage - 1, micro_batch});
+      if (splits) ready.push_back({Phase::weight, stage, micro_batch});
+    }
+  }
+  std::string table;
+  for (const std::string& line : lines) table += line + "\n";
+  return table;
+}
+
+void choose_model(Dice& dice, Job& job) {
+  const int tensor = job.parallel.tensor;
+  ModelShape& shape = job.shape;
+  shape.family = dice.among({Family::gpt2, Family::llama});
+  shape.layers = dice.one_in(8) ? dice.between(6, 12) : dice.between(0, 5);
+  shape.heads = tensor * dice.between(1, 2);
+  shape.kv_heads = dice.among({1, tensor, shape.heads, tensor % 2 == 0 ? 2 : 1});
+  shape.head_dim = dice.among({2, 4});
+  shape.hidden = dice.among({6, 16, 20});
+  shape.ffn = dice.between(tensor, 40);
+  shape.vocab = dice.between(tensor, 70);
+  shape.positions = 32;
+  shape.tied = dice.one_in(2);
+  shape.dropout = dice.one_in(3) ? 0.1 : 0;
+  shape.carries_embedding = dice.one_in(6);
+  shape.has_spare_weights = dice.one_in(6);
+
+  std::vector<std::string> patterns{"embedding.*", "head.*", "*norm.weight", "*"};
+  if (shape.layers > 0) patterns.insert(patterns.end(), {"layers.0.*", "layers.*", "*.k.*"});
+  while (dice.one_in(3)) job.frozen.push_back(dice.among(patterns));
+}
+
+void choose_schedule(Dice& dice, Job& job) {
+  ParallelConfig& parallel = job.parallel;
+  parallel.schedule = dice.among({"gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble",
+                                  "zero-bubble-v", "table.csv"});
+  if (parallel.schedule == "interleaved" || parallel.schedule == "breadth-first") {
+    parallel.virtual_stages = dice.between(1, 3);
+  }
+  if (parallel.schedule == "zero-bubble-v") parallel.virtual_stages = 2;
+  int stages = parallel.pipeline * parallel.virtual_stages;
+  if (is_table_file(parallel.schedule)) {
+    stages += dice.between(0, 4);
+    job.table = random_table(dice, parallel.pipeline, stages, job.micro_batches);
+  }
+  if (!dice.one_in(4)) return;
+  parallel.stage_layers.resize(stages);
+  for (int layer = 0; layer < job.shape.layers; ++layer) {
+    ++parallel.stage_layers[dice.between(0, stages - 1)];
+  }
+}
+
+/// The least that `parallel.window` may be.
+std::int64_t smallest_window(const Job& job) {
+  Compiled compiled(job);
+  std::vector<std::int64_t> sizes(compiled.model.blocks.size());
+  for (const ParameterGroup& group : compiled.column().groups.all) {
+    for (const int block : group.blocks) sizes[block] += group.size;
+  }
+  return *std::max_element(sizes.begin(), sizes.end()) * size_of(job.target.dtype);
+}
+
+Job random_job(Dice& dice) {
+  Job job;
+  ParallelConfig& parallel = job.parallel;
+  const bool large = dice.one_in(4);
+  parallel.tensor = large ? dice.among({1, 2, 4, 8}) : dice.among({1, 1, 2, 2, 3, 4});
+  parallel.pipeline = large ? dice.among({1, 2, 4, 8, 16}) : dice.between(1, 4);
+  const int most_data = (large ? kMostRanks : kMostWholeRanks) / job.ranks();
+  job.data = large && dice.one_in(2) ? most_data
+                                     : dice.between(1, large ? most_data : std::min(most_data, 6));
+  parallel.sequence = dice.one_in(2);
+  job.seq_len = parallel.sequence ? parallel.tensor * dice.between(1, 4) : dice.between(1, 9);
+  job.micro_batch = dice.between(1, 3);
+  job.micro_batches = dice.one_in(8) ? dice.between(6, 17) : dice.between(1, 5);
+  job.recompute = dice.among({Recompute::none, Recompute::selective, Recompute::full});
+  job.target = {.dtype = dice.among({DType::f32, DType::bf16}),
+                .row_padding = dice.among({0, 64}),
+                .loss_rows = dice.among({0, 3, 8})};
+  job.purpose = dice.one_in(5) ? Purpose::evaluate : Purpose::train;
+  job.poison = dice.one_in(4);
+  choose_model(dice, job);
+  choose_schedule(dice, job);
+
+  parallel.zero = dice.between(0, 3);
+  if (parallel.zero > 0 && dice.one_in(2)) {
+    parallel.shard_group = std::gcd(job.data, dice.among({1, 2, 3, 4, 8, 64}));
+  }
+  if (parallel.zero >= 2 && dice.one_in(2)) {
+    parallel.window = smallest_window(job) * dice.among({2, 3, 4, 7}) / 2;
+  }
+  return job;
+}
+
+void verify_column(Compiled& compiled, int data, int tensor, std::vector<Program>& programs) {
+  const Compiler& compiler = compiled.column(data, tensor);
+  for (int rank = 0; rank < compiled.layout.mesh.pipeline; ++rank) {
+    verify_rank(compiler, programs.emplace_back(compiler.link(rank, compiled.job.poison)));
+  }
+}
+
+bool owns_each_element_once(Compiled& compiled) {
+  const std::vector<Parameter>& parameters = compiled.model.parameters;
+  std::vector<std::vector<Range>> pieces(parameters.size());  // of the logical elements
+  for (int rank = 0; rank < compiled.job.ranks(); ++rank) {
+    const Compiler& compiler = compiled.compiler_of(rank);
+    for (const Home& home : compiler.state(compiled.layout.mesh.locate(rank).pipeline).homes) {
+      const Range* owned = home.owned.data();
+      for (const auto& [parameter, placement, box, elements] :
+           compiler.groups.all[home.group].members) {
+        for (std::int64_t row = 0; row < box.rows.size(); ++row) {
+          const std::int64_t first = elements.begin + row * box.cols.size();
+          const Range part = intersect(*owned, {first, first + box.cols.size()});
+          const std::int64_t shift =
+              (box.rows.begin + row) * parameters[parameter].shape().cols + box.cols.begin - first;
+          if (!part.empty()) pieces[parameter].push_back({part.begin + shift, part.end + shift});
+        }
+        ++owned;
+      }
+    }
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    std::sort(pieces[i].begin(), pieces[i].end(),
+              [](Range a, Range b) { return a.begin < b.begin; });
+    std::int64_t end = 0;
+    for (const Range piece : pieces[i]) {
+      if (piece.begin != std::exchange(end, piece.end)) return false;
+    }
+    if (end != parameters[i].shape().size()) return false;
+  }
+  return true;
+}
+
+void verify_job(Dice& dice, const Job& job) {
+  Compiled compiled(job);
+  const Mesh& mesh = compiled.layout.mesh;
+  const int data = dice.between(0, mesh.data - 1), tensor = dice.between(0, mesh.tensor - 1);
+  std::set<std::pair<int, int>> columns;
+  if (mesh.size() <= kMostWholeRanks) {
+    for (int i = 0; i < mesh.data * mesh.tensor; ++i) columns.emplace(i % mesh.data, i / mesh.data);
+    CHECK(owns_each_element_once(compiled));
+  } else {
+    // A tensor neighbour, a rank of the same shard group, and a replica.
+    columns = {{data, tensor},
+               {data, mesh.tensor - 1 - tensor},
+               {std::min(data ^ 1, mesh.data - 1), tensor},
+               {(data + compiled.layout.shards) % mesh.data, tensor}};
+  }
+  std::vector<Program> programs;
+  for (const auto& [at_data, at_tensor] : columns) {
+    verify_column(compiled, at_data, at_tensor, programs);
+  }
+  verify_transfers(programs);
+
+  programs.clear();
+  for (int rank = 0; rank < mesh.pipeline; ++rank) {
+    programs.push_back(compiled.column(data, tensor).outline(rank));
+  }
+  verify_transfers(programs);
+}
+
+}  // namespace
+
+TEST_CASE("random layouts compile to programs that the verifier accepts") {
+  int most_ranks = 0;
+  for (int seed = 0; seed < kLayouts; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    const Job job = random_job(dice);
+    CHECK_NOTHROW(verify_job(dice, job));
+    most_ranks = std::max(most_ranks, job.ranks());
+  }
+  CHECK(most_ranks == kMostRanks);
+}
+
+TEST_CASE("sampling programs verify") {
+  for (int seed = 0; seed < 50; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    Job job{.micro_batches = 1, .purpose = Purpose::sample, .poison = dice.one_in(2)};
+    job.target.dtype = dice.among({DType::f32, DType::bf16});
+    choose_model(dice, job);
+    CHECK_NOTHROW(verify_job(dice, job));
+  }
+}
+
+}  // namespace sennit::test
