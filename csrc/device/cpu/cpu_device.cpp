@@ -24,8 +24,9 @@ class CpuDevice final : public Device {
                                plan.threads == 1 ? "" : "s", simd_target(), blas::library());
     if (!plan.warning.empty()) description_ += "; warning: " + plan.warning;
 
-    for (const auto table : {attention_kernels, elementwise_kernels, linear_kernels, loss_kernels,
-                             norm_kernels, optimizer_kernels, token_kernels}) {
+    for (const auto table :
+         {attention_kernels, attention_backward_kernels, elementwise_kernels, linear_kernels,
+          loss_kernels, norm_kernels, optimizer_kernels, token_kernels}) {
       for (const Kernel& kernel : table()) kernels_.emplace(kernel.name, kernel);
     }
   }

@@ -124,6 +124,7 @@ std::string_view simd_target();
 
 /// The tables of the files in kernels/, for that target.
 std::span<const Kernel> attention_kernels();
+std::span<const Kernel> attention_backward_kernels();
 std::span<const Kernel> elementwise_kernels();
 std::span<const Kernel> linear_kernels();
 std::span<const Kernel> loss_kernels();

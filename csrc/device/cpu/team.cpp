@@ -69,7 +69,7 @@ void Team::lead() const {
 
 // A region always has the whole team, since OpenMP ends the threads that a smaller one leaves out.
 void Team::fork(std::int64_t tasks, Deal deal, const void* body, Thunk thunk) const {
-  if (tasks <= 1 || threads_ == 1) {
+  if (tasks <= 1 || deal == Deal::alone) {
     for (std::int64_t task = 0; task < tasks; ++task) thunk(body, task, 0);
     return;
   }

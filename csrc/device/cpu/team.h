@@ -38,15 +38,16 @@ class Team {
     });
   }
 
-  /// Calls `body(task, thread)` for each task in order, on whichever thread is free.
+  /// Calls `body(task, thread)` for each task in order, on whichever thread is free. `elements` is
+  /// the cost of them all, as for `parts_for`.
   template <class Body>
-  void share(std::int64_t tasks, const Body& body) const {
-    run(tasks, Deal::on_demand, body);
+  void share(std::int64_t tasks, std::int64_t elements, const Body& body) const {
+    run(tasks, parts_for(elements) > 1 ? Deal::on_demand : Deal::alone, body);
   }
 
  private:
   static constexpr std::int64_t kGrain = 16384;
-  enum class Deal : std::uint8_t { in_turn, on_demand };
+  enum class Deal : std::uint8_t { alone, in_turn, on_demand };
   using Thunk = void (*)(const void* body, std::int64_t task, int thread);
 
   template <class Body>

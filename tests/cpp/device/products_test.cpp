@@ -158,6 +158,7 @@ TEST_CASE("attention at any length, head size and grouping") {
   check_attention({2, 65, 3, 3, 5});
   check_attention({1, 163, 3, 1, 24});
   check_attention({1, 130, 1, 1, 64});
+  check_attention({3, 131, 2, 1, 4});
   check_attention({1, 35, 2, 2, 81});
 }
 
