@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/bindings.h"
 #include "checkpoint/checkpoint.h"
 #include "storage/safetensors.h"
 
@@ -16,8 +17,6 @@ namespace py = pybind11;
 using namespace pybind11::literals;
 
 namespace sennit::bindings {
-
-void bind_storage(py::module_& module);
 
 namespace {
 

@@ -14,7 +14,10 @@ namespace sennit {
 /// The values of the `function` attribute. `gelu` is the tanh form.
 enum class Activation : std::uint8_t { gelu, silu, relu, tanh };
 
-/// An op's named numbers. Names are string literals; integers are exact up to 2^53.
+/// A name that lives as long as a string literal does.
+std::string_view intern(std::string_view name);
+
+/// An op's named numbers. Names are literals or interned; integers are exact up to 2^53.
 class Attributes {
  public:
   struct Entry {

@@ -24,6 +24,13 @@ std::int64_t smallest_table(const Model& model, BatchField field) {
 
 }  // namespace
 
+const Parameter& Model::parameter(std::string_view name) const {
+  for (const Parameter& candidate : parameters) {
+    if (candidate.name == name) return candidate;
+  }
+  refuse("the model has no parameter '{}'; names are like '{}'", name, parameters.back().name);
+}
+
 std::vector<std::vector<int>> Model::users() const {
   std::vector<std::vector<int>> found(parameters.size());
   for (int block = 0; block < blocks.size(); ++block) {

@@ -48,6 +48,8 @@ struct Model {
   std::vector<Constant> constants;
   std::vector<Block> blocks;
 
+  /// Refuses a name that the model does not have.
+  const Parameter& parameter(std::string_view name) const;
   /// The blocks that use each parameter: more than one where weights are tied.
   std::vector<std::vector<int>> users() const;
   /// The number of ids that the model both takes and predicts.

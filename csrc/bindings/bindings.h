@@ -1,0 +1,12 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace sennit::bindings {
+
+void bind_config(pybind11::module_& module);
+void bind_graph(pybind11::module_& module);
+void bind_runtime(pybind11::module_& module);
+void bind_storage(pybind11::module_& module);
+
+}  // namespace sennit::bindings

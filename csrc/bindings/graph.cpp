@@ -1,0 +1,73 @@
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <map>
+
+#include "bindings/bindings.h"
+#include "graph/model.h"
+
+namespace py = pybind11;
+
+namespace sennit::bindings {
+namespace {
+
+ValueId apply(Graph& graph, std::string_view op, const std::vector<ValueId>& inputs,
+              const std::map<std::string, double>& numbers, const std::string& line) {
+  Attributes attributes;
+  for (const auto& [name, value] : numbers) attributes = attributes.with(intern(name), value);
+  graph.provenance = {line};
+  return graph.apply(find_op(op), inputs, attributes);
+}
+
+}  // namespace
+
+void bind_graph(py::module_& module) {
+  module.attr("TOKENS") = kTokens;
+  module.attr("NONE") = kNone;
+  py::enum_<Activation>(module, "Activation")
+      .value("gelu", Activation::gelu)
+      .value("silu", Activation::silu)
+      .value("relu", Activation::relu)
+      .value("tanh", Activation::tanh);
+
+  const auto reader = [](Slot::Kind kind) {
+    return [kind](Graph& graph, int index, std::int64_t rows, std::int64_t cols) {
+      return graph.read({kind, index}, {DType::f32, rows, cols});
+    };
+  };
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<>())
+      .def("input", reader(Slot::Kind::input))
+      .def("weight", reader(Slot::Kind::weight))
+      .def("constant", reader(Slot::Kind::constant))
+      .def("tokens", [](Graph& graph) { return graph.read(BatchField::tokens); })
+      .def("positions", [](Graph& graph) { return graph.read(BatchField::positions); })
+      .def("apply", &apply)
+      .def("shape",
+           [](const Graph& graph, ValueId value) {
+             return std::pair(graph.shape(value).rows, graph.shape(value).cols);
+           })
+      .def_readwrite("outputs", &Graph::outputs);
+
+  py::class_<Model>(module, "Model")
+      .def(py::init<>())
+      .def("add_parameter",
+           [](Model& model, const std::string& name, const std::vector<std::int64_t>& dims,
+              std::optional<int> axis, int heads, float mean, float deviation) {
+             const auto split =
+                 axis ? std::optional(Split{static_cast<Axis>(*axis), heads}) : std::nullopt;
+             model.parameters.push_back({name, dims, split, mean, deviation});
+           })
+      .def("add_constant",
+           [](Model& model,
+              const py::array_t<float, py::array::c_style | py::array::forcecast>& values) {
+             model.constants.push_back({{DType::f32, values.shape(0), values.shape(1)},
+                                        {values.data(), values.data() + values.size()}});
+           })
+      .def("add_block", [](Model& model, const std::string& name, const Graph& graph,
+                           const std::vector<int>& parameters) {
+        model.blocks.push_back({name, graph, parameters});
+      });
+}
+
+}  // namespace sennit::bindings

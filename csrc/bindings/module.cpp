@@ -1,0 +1,12 @@
+#include "bindings/bindings.h"
+#include "core/error.h"
+
+PYBIND11_MODULE(_core, module) {
+  using namespace sennit::bindings;
+  const auto& error = pybind11::register_exception<sennit::Error>(module, "Error");
+  pybind11::register_exception<sennit::Refusal>(module, "Refusal", error);
+  bind_config(module);
+  bind_graph(module);
+  bind_storage(module);
+  bind_runtime(module);
+}

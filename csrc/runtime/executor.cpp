@@ -1,0 +1,98 @@
+#include "runtime/executor.h"
+
+namespace sennit {
+namespace {
+
+class CopyOperation final : public Operation {
+ public:
+  CopyOperation(void* to, const void* from, std::int64_t bytes)
+      : to_(to), from_(from), bytes_(bytes) {}
+  void enqueue(Stream& stream) override { stream.copy(to_, from_, bytes_); }
+
+ private:
+  void* to_;
+  const void* from_;
+  std::int64_t bytes_;
+};
+
+std::unique_ptr<Operation> bind_transfer(Communicator& team, Transfer transfer, const Tensor& from,
+                                         const Tensor& to) {
+  const std::int64_t count = from.rows * from.stride;
+  switch (transfer) {
+    case Transfer::all_gather: return team.all_gather(from.data, to.data, count, from.dtype);
+    case Transfer::reduce_scatter:
+      return team.reduce_scatter(from.data, to.data, to.rows * to.stride, from.dtype);
+    case Transfer::all_reduce: return team.all_reduce(from.data, to.data, count, from.dtype);
+    case Transfer::send: return team.send(from.data, count, from.dtype, 1);
+    case Transfer::receive: break;
+  }
+  return team.receive(to.data, count, to.dtype, 0);
+}
+
+std::unique_ptr<Operation> bind(const Machine& machine, const Program& program,
+                                const Instruction& instruction) {
+  std::vector<Tensor> tensors;
+  for (const auto& [buffer, view, access, tenant] : instruction.operands) {
+    Tensor& tensor = tensors.emplace_back();
+    if (buffer < 0) continue;
+    const std::int64_t first = view.offset + view.column * size_of(view.shape.dtype);
+    tensor = {view.shape, view.stride, machine.address(program.buffers[buffer]) + first};
+  }
+  if (const auto* launch = std::get_if<Launch>(&instruction.action)) {
+    const auto outputs = tensors.begin() + launch->inputs;
+    return machine.device().bind(
+        {launch->kernel, {tensors.begin(), outputs}, {outputs, tensors.end()}, launch->attributes});
+  }
+  if (const auto* transfer = std::get_if<Transfer>(&instruction.action)) {
+    Communicator& team = *machine.lane(program.streams[instruction.stream]).communicator;
+    return bind_transfer(team, *transfer, tensors.front(), tensors.back());
+  }
+  expect(std::holds_alternative<Copy>(instruction.action), "the program is linked");
+  return std::make_unique<CopyOperation>(tensors[1].data, tensors[0].data,
+                                         instruction.operands[0].view.bytes());
+}
+
+}  // namespace
+
+Executor::Executor(const Machine& machine, const Program& program) : program_(program) {
+  for (const Channel& channel : program.streams)
+    streams_.push_back(machine.lane(channel).stream.get());
+  bound_.reserve(program.instructions.size());
+  for (const Instruction& instruction : program.instructions) {
+    bound_.push_back({streams_[instruction.stream], bind(machine, program, instruction)});
+  }
+  const auto observe = [&](int index) {
+    if (!bound_[index].ended) bound_[index].ended = machine.device().make_event();
+  };
+  observe(program.result);
+  for (const Instruction& instruction : program.instructions) {
+    for (const int index : instruction.waits) observe(index);
+  }
+}
+
+Executor::~Executor() {
+  for (Stream* stream : streams_) {
+    try {
+      stream->synchronize();  // the streams may still be running our operations
+    } catch (const std::exception&) {
+      // Whoever ran the program has had this failure already.
+    }
+  }
+}
+
+void Executor::run() {
+  for (std::size_t i = 0; i < bound_.size(); ++i) {
+    const auto& [stream, operation, ended] = bound_[i];
+    // A wait sees an event's latest record, so one that looks ahead finds the last iteration's.
+    for (const int index : program_.instructions[i].waits) stream->wait(*bound_[index].ended);
+    operation->enqueue(*stream);
+    if (ended) stream->record(*ended);
+  }
+  bound_[program_.result].ended->synchronize();
+}
+
+void Executor::drain() {
+  for (Stream* stream : streams_) stream->synchronize();
+}
+
+}  // namespace sennit

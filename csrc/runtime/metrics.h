@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace sennit {
+
+/// A line of metrics.jsonl.
+struct StepResult {
+  std::int64_t step = 0;
+  double loss = 0, grad_norm = 0, lr = 0;
+  bool skipped = false;
+  std::int64_t tokens = 0;  ///< trained on so far
+  double step_seconds = 0, tokens_per_second = 0, checkpoint_stall_seconds = 0;
+  std::optional<double> validation_loss;
+};
+
+class MetricsLog {
+ public:
+  /// Keeps the lines up to `step`, and drops the rest.
+  MetricsLog(std::string path, std::int64_t step);
+
+  /// A number that is not finite is written as null, since JSON has no other way.
+  void append(const StepResult& result);
+  /// Before a checkpoint, so that a resume finds the lines of its steps.
+  void sync();
+
+ private:
+  std::string path_;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+};
+
+}  // namespace sennit

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+
+#include "config/config.h"
+
+namespace sennit {
+
+/// The learning rate of `step`, which counts from 1, in a run of `steps`. After the warm-up, the
+/// schedules that decay reach `min_lr` at the last step.
+double learning_rate(const OptimizerConfig& optimizer, std::int64_t step, std::int64_t steps);
+
+}  // namespace sennit

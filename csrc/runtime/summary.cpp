@@ -1,0 +1,90 @@
+#include "runtime/summary.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace sennit {
+namespace {
+
+std::string count_of(std::int64_t count) {
+  const auto amount = static_cast<double>(count);
+  if (count >= 1'000'000'000) return fmt::format("{:.2f} billion", amount / 1e9);
+  if (count >= 1'000'000) return fmt::format("{:.2f} million", amount / 1e6);
+  return std::to_string(count);
+}
+
+std::string describe_model(const Engine& engine) {
+  std::int64_t frozen = 0;
+  for (const Parameter& parameter : engine.model().parameters) {
+    if (parameter.frozen) frozen += parameter.shape().size();
+  }
+  return fmt::format("{} parameters{} in {} blocks, {}", count_of(engine.model().parameter_count()),
+                     frozen > 0 ? fmt::format(" ({} frozen)", count_of(frozen)) : "",
+                     engine.model().blocks.size(), name_of(engine.layout().target.dtype));
+}
+
+std::string describe_mesh(const Layout& layout) {
+  const Mesh& mesh = layout.mesh;
+  std::string text = fmt::format("pipeline {} x data {} x tensor {}{}", mesh.pipeline, mesh.data,
+                                 mesh.tensor, layout.sequence ? " (sequence parallel)" : "");
+  if (layout.shards > 1) {
+    const int stage = layout.shards_weights ? 3 : layout.shards_gradients ? 2 : 1;
+    text += fmt::format(", ZeRO {} over {} ranks", stage, layout.shards);
+  }
+  return text;
+}
+
+std::string describe_stages(const Compiler& compiler) {
+  std::string text;
+  for (std::size_t stage = 0; stage < compiler.stages.size(); ++stage) {
+    const bool first = stage == 0, last = stage + 1 == compiler.stages.size();
+    const std::int64_t layers = compiler.stages[stage].size() - (first ? 1 : 0) - (last ? 1 : 0);
+    text += fmt::format("{}{}{}", first ? "embedding + " : " | ", layers, last ? " + head" : "");
+  }
+  return text + " (layers on each)";
+}
+
+std::string describe_memory(const Program& program) {
+  std::array<std::int64_t, static_cast<int>(Role::window)> state{};
+  std::int64_t rest = program.arena_bytes[static_cast<int>(Tier::device)] - program.window_bytes;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.role >= Role::fixture) continue;
+    state[static_cast<int>(buffer.role)] += buffer.bytes;
+    rest -= buffer.bytes;
+  }
+  return fmt::format(
+      "{} on rank {}: weights {}, gradients {}, optimizer {}, {}activations {}",
+      format_bytes(program.arena_bytes[static_cast<int>(Tier::device)]), program.rank,
+      format_bytes(state[0]), format_bytes(state[1]), format_bytes(state[2]),
+      program.window_bytes > 0 ? fmt::format("window {}, ", format_bytes(program.window_bytes))
+                               : "",
+      format_bytes(rest));
+}
+
+}  // namespace
+
+std::string summarize(const Engine& engine) {
+  World& world = engine.world;
+  std::vector<std::int64_t> bytes(world.size());
+  bytes[world.rank()] = engine.program().arena_bytes[static_cast<int>(Tier::device)];
+  world.sum(bytes);
+  const auto fullest =
+      static_cast<int>(std::max_element(bytes.begin(), bytes.end()) - bytes.begin());
+
+  const Layout& layout = engine.layout();
+  std::string text;
+  const auto line = [&](std::string_view title, const std::string& content) {
+    text += fmt::format("{:<8}{}\n", title, content);
+  };
+  line("model", describe_model(engine));
+  line("device", engine.device().description());
+  line("mesh", describe_mesh(layout));
+  if (layout.schedule.stages() > 1) line("stages", describe_stages(engine.compiler()));
+  line("batch", fmt::format("{} x {} sequences of {} tokens on each data rank",
+                            layout.schedule.micro_batches, layout.micro_batch, layout.seq_len));
+  line("memory", world.broadcast(describe_memory(engine.program()), fullest));
+  return text;
+}
+
+}  // namespace sennit

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "runtime/batches.h"
+#include "runtime/evaluation.h"
+#include "runtime/metrics.h"
+#include "runtime/parameters.h"
+
+namespace sennit {
+
+/// What the driver knows of a model beyond its graph. The texts are as in `RunRecord`.
+struct ModelSource {
+  std::string description, tokenizer;
+  std::map<std::string, std::string> attachments;
+  PieceSource pretrained;  ///< if empty, the initial weights are drawn at random
+};
+
+/// The training loop. Every member but the constant ones is called by every rank.
+class Trainer {
+ public:
+  /// Resumes what `run.dir` holds, if anything. Nothing is written before the first step.
+  /// With `Purpose::evaluate` it can only evaluate, and keeps nothing but the weights.
+  Trainer(World& world, Config config, Model model, const ModelSource& source, Purpose purpose);
+
+  /// The start-up summary, with what was resumed and what has changed since.
+  const std::string& summary() const { return summary_; }
+  std::int64_t steps_done() const { return record_.step; }
+  /// Where this job ends: the run's last step, or `train.stop_at`.
+  std::int64_t last_step() const;
+
+  /// Trains on the next batch of `data.train`, or on the caller's; then logs, evaluates and saves.
+  StepResult step();
+  StepResult step(std::span<const std::int64_t> tokens, std::span<const std::int64_t> targets);
+
+  Evaluation evaluate();
+  void save();
+  Engine& engine() { return engine_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void open_data();
+  void load_weights(const ModelSource& source);
+  void adopt(const RunRecord& saved);
+  void begin_step();
+  StepResult finish_step(std::int64_t counted_tokens);
+  bool checkpoint_is_due();
+  void note(std::string_view title, const std::string& text);
+
+  const Config config_;
+  const Purpose purpose_;
+  Engine engine_;
+  BatchLoader loader_;
+  std::optional<Samples> training_, validation_;
+  std::int64_t steps_ = 0;
+  RunRecord record_;
+  std::string summary_;
+
+  bool started_ = false;
+  std::optional<MetricsLog> log_;  // rank 0's
+  std::int64_t saved_step_ = -1;
+  Clock::time_point step_ended_, saved_at_;
+  double stall_seconds_ = 0;
+};
+
+}  // namespace sennit

@@ -1,0 +1,19 @@
+"""Sennit trains language models across many devices."""
+
+from sennit import nn
+from sennit._core import Error, Evaluation, Refusal, StepResult
+from sennit.config import Config, load_config
+from sennit.models.shape import Shape
+from sennit.trainer import Trainer
+
+__all__ = [
+    "Config",
+    "Error",
+    "Evaluation",
+    "Refusal",
+    "Shape",
+    "StepResult",
+    "Trainer",
+    "load_config",
+    "nn",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from sennit.cli import main
+
+sys.exit(main())

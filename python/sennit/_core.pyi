@@ -1,0 +1,137 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Bounds: TypeAlias = tuple[int, int]
+
+class Error(Exception):
+    """The run failed."""
+
+class Refusal(Error):
+    """The input cannot be used as given."""
+
+class Config:
+    def to_yaml(self) -> str: ...
+    def to_json(self) -> str: ...
+
+def load_config(path: str | None, overrides: Sequence[str]) -> Config: ...
+def config_reference() -> str: ...
+
+TOKENS: int
+NONE: int
+
+class Activation:
+    gelu: ClassVar[Activation]
+    silu: ClassVar[Activation]
+    relu: ClassVar[Activation]
+    tanh: ClassVar[Activation]
+    value: int
+
+class Graph:
+    outputs: list[int]
+    def input(self, index: int, rows: int, cols: int, /) -> int: ...
+    def weight(self, index: int, rows: int, cols: int, /) -> int: ...
+    def constant(self, index: int, rows: int, cols: int, /) -> int: ...
+    def tokens(self) -> int: ...
+    def positions(self) -> int: ...
+    def apply(
+        self, op: str, inputs: Sequence[int], attributes: Mapping[str, float], line: str, /
+    ) -> int: ...
+    def shape(self, value: int, /) -> tuple[int, int]: ...
+
+class Model:
+    def add_parameter(
+        self,
+        name: str,
+        dims: Sequence[int],
+        axis: int | None,
+        heads: int,
+        mean: float,
+        deviation: float,
+        /,
+    ) -> None: ...
+    def add_constant(self, values: NDArray[np.float64], /) -> None: ...
+    def add_block(self, name: str, graph: Graph, parameters: Sequence[int], /) -> None: ...
+
+class SafetensorsFile:
+    def __init__(self, path: str) -> None: ...
+    @property
+    def shapes(self) -> dict[str, list[int]]: ...
+    def read(self, name: str, rows: _Bounds, cols: _Bounds) -> _Floats: ...
+
+class SafetensorsWriter:
+    def __init__(
+        self,
+        path: str,
+        shapes: Sequence[tuple[str, Sequence[int]]],
+        dtype: str,
+        metadata: Mapping[str, str],
+    ) -> None: ...
+    def write(self, values: _Floats) -> None: ...
+    def close(self) -> None: ...
+
+class Checkpoint:
+    path: str
+    step: int
+    precision: str
+    config: str
+    model: str
+    tokenizer: str
+    attachments: dict[str, bytes]
+    shapes: dict[str, list[int]]
+    def __init__(self, run: str) -> None: ...
+    def read(self, name: str, rows: _Bounds, cols: _Bounds) -> _Floats: ...
+
+def rank() -> int: ...
+def abort(status: int, /) -> None: ...
+def together(work: Callable[[], None], /) -> None: ...
+
+class StepResult:
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: bool
+    tokens: int
+    step_seconds: float
+    tokens_per_second: float
+    checkpoint_stall_seconds: float
+    validation_loss: float | None
+
+class Evaluation:
+    """The mean loss over so many tokens."""
+
+    loss: float
+    tokens: int
+
+class Trainer:
+    summary: str
+    steps_done: int
+    last_step: int
+    data_ranks: tuple[int, int]
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        description: str,
+        tokenizer: str,
+        attachments: Mapping[str, bytes],
+        pretrained: Callable[[str, _Bounds, _Bounds], _Floats] | None,
+        training: bool,
+        /,
+    ) -> None: ...
+    def step(self) -> StepResult: ...
+    def step_on(self, tokens: NDArray[np.int64], targets: NDArray[np.int64], /) -> StepResult: ...
+    def evaluate(self) -> Evaluation: ...
+    def save(self) -> None: ...
+    def whole(self, name: str, slot: str, /) -> _Floats: ...
+    def held(self, slot: str, /) -> list[tuple[str, _Bounds, _Bounds, _Floats]]: ...
+
+class Sampler:
+    def __init__(self, config: Config, model: Model, checkpoint: Checkpoint, /) -> None: ...
+    def next_logits(self, prefix: Sequence[int], /) -> _Floats: ...

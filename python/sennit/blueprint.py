@@ -1,0 +1,111 @@
+"""From a config to all that the core needs to know of its model."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sennit import _core, nn
+from sennit._core import Refusal
+from sennit.config import Config
+from sennit.description import Description
+from sennit.hf.folder import PretrainedWeights, find_folder, read_json
+from sennit.hf.settings import read_settings
+from sennit.models.families import FAMILIES, find_family
+from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
+from sennit.nn.module import trace
+from sennit.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_data
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: _core.Model
+    description: Description
+    tokenizer: Tokenizer | None
+    pretrained: PretrainedWeights | None = None
+
+    def describe_tokenizer(self) -> str:
+        return json.dumps(self.tokenizer and {"name": self.tokenizer.name})
+
+
+def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
+    """`model`, if given, stands in for the config's."""
+    sources = [k for k in ("model.family", "model.pretrained", "model.config") if config[k]]
+    if model is not None:
+        if sources:
+            raise Refusal(f"there are two models, the Trainer's and {sources[0]}; remove one")
+        init_std = config["model.init_std"]
+        traced = trace(
+            model, config["data.seq_len"], Shape.init_std if init_std is None else init_std
+        )
+        return Blueprint(traced, Description(), _agreed_tokenizer(config, None))
+    if not sources:
+        raise Refusal("there is no model; set model.family, model.pretrained or model.config")
+
+    [key] = sources
+    has_weights = key == "model.pretrained"
+    folder = None if key == "model.family" else find_folder(config[key], key, has_weights)
+    tokenizer = _agreed_tokenizer(config, folder)
+    described = _describe(config, folder, tokenizer)
+    assert described.family is not None and described.shape is not None
+    model = find_family(described.family).build(described.shape, **described.args)
+    traced = trace(model, config["data.seq_len"], described.shape.init_std)
+    if folder is None or not has_weights:
+        return Blueprint(traced, described, tokenizer)
+    shapes = {name: parameter.shape for name, parameter in model.parameters().items()}
+    return Blueprint(
+        traced, described, tokenizer, PretrainedWeights(folder, described.family, shapes)
+    )
+
+
+def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) -> Description:
+    given = {key: value for key in SHAPE_KEYS if (value := config[f"model.{key}"]) is not None}
+    implied: dict[str, Any] = {"max_positions": config["data.seq_len"]}
+    token_ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
+    if tokenizer is not None:
+        implied["vocab"] = tokenizer.vocab_size
+        token_ids["bos_token_id"] = next(iter(tokenizer.start_ids), tokenizer.eos_id)
+        token_ids["eos_token_id"] = tokenizer.eos_id
+
+    name = config["model.family"]
+    if folder is not None:
+        settings = read_json(folder / "config.json")
+        name, published = read_settings(settings, str(folder / "config.json"), given)
+        implied |= published
+        token_ids |= {key: value for key, value in settings.items() if key.endswith("_token_id")}
+    family = find_family(name)
+    shape = complete_shape({**family.defaults, **implied, **given}, family.gated)
+    if tokenizer is not None and tokenizer.vocab_size > shape.vocab:
+        raise Refusal(
+            f"model.vocab is {shape.vocab}, but the tokenizer {tokenizer.name} has "
+            f"{tokenizer.vocab_size} tokens"
+        )
+    if config["model.args"] and name in FAMILIES:
+        raise Refusal(f"model.args is for a model of your own; {name} takes none")
+    return Description(name, shape, config["model.args"], token_ids)
+
+
+def _agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:
+    """The one tokenizer that the model, the data and the config name, as far as they name any."""
+    names = {"data.tokenizer": config["data.tokenizer"]}
+    for key in ("data.train", "data.validation"):
+        names[key] = config[key] and tokenizer_of_data(config[key])
+    if folder is not None and (folder / "tokenizer.json").exists():
+        names = {"the model": str(folder), **names}
+    named = [(user, name) for user, name in names.items() if name]
+    if not named:
+        return None
+    (first_user, first), *others = named
+    tokenizer = load_tokenizer(first)
+    for user, name in others:
+        if name != first and _vocabulary(load_tokenizer(name)) != _vocabulary(tokenizer):
+            raise Refusal(
+                f"{first_user} has the tokenizer {first}, but {user} has {name}; prepare the "
+                "data again with --tokenizer"
+            )
+    return tokenizer
+
+
+def _vocabulary(tokenizer: Tokenizer) -> str:
+    """Equal for tokenizers that give ids the same meaning, however their files are written."""
+    return tokenizer.decode(list(range(tokenizer.vocab_size)))

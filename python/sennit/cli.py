@@ -1,0 +1,104 @@
+"""The `sennit` command: its arguments and its exit statuses."""
+
+import argparse
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+
+from sennit import _core, commands, launch
+
+_FAILED, _REFUSED, _INTERRUPTED = 1, 2, 130
+_RUN_HELP = "a run directory, for its newest checkpoint, or DIR@STEP"
+
+
+def _at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) < 2**31:
+            raise argparse.ArgumentTypeError(f"{text} is not between {least} and 2^31")
+        return kind(text)
+
+    return number
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    top = argparse.ArgumentParser(prog="sennit", description="Trains language models.")
+    subparsers = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, act: Callable[..., None], text: str) -> Callable[..., object]:
+        parser = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        parser.set_defaults(act=act)
+        return parser.add_argument
+
+    add = command("prepare", commands.prepare, "turn text into token files")
+    add("inputs", nargs="+", metavar="INPUT", help="text or JSONL: a file, a folder or a glob")
+    add("-o", dest="output", required=True, metavar="PREFIX", help="of the .bin, .idx and .json")
+    add("--tokenizer", default="bytes", help="bytes, a hub name, a folder or a tokenizer.json")
+    add("--field", default="text", help="the key of a JSONL record's text")
+
+    for add in (
+        command("train", commands.train, "train, or resume what run.dir holds"),
+        command("eval", commands.evaluate, "loss and perplexity on data.validation"),
+    ):
+        add("config", metavar="CONFIG", help="a YAML file")
+        add("overrides", nargs="*", default=[], metavar="key=value")
+        add("-n", dest="ranks", type=_at_least(1), help="start so many ranks with mpirun")
+
+    add = command("generate", commands.generate, "sample from a checkpoint")
+    add("run", metavar="RUN", help=_RUN_HELP)
+    add("--prompt", required=True, metavar="TEXT")
+    add("--tokens", type=_at_least(1), default=256, help="the most to add (256)")
+    add("--temperature", type=_at_least(0, float), default=0.8, help="0 is greedy (0.8)")
+    add("--top-k", type=_at_least(1), default=40, help="draw among the likeliest (40)")
+    add("--seed", type=_at_least(0), default=1)
+    add("--tokenizer", help="where the checkpoint names none")
+    add("--model", metavar="FILE.py:CLASS", help="for a model of your own")
+
+    add = command("export", commands.export, "write a Hugging Face folder")
+    add("run", metavar="RUN", help=_RUN_HELP)
+    add("-o", dest="output", required=True, metavar="DIR")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="the training's by default")
+    return top, subparsers.choices
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    top, by_name = _parsers()
+    if words and words[0] in by_name:  # so that overrides may follow -n too
+        return by_name[words[0]].parse_intermixed_args(words[1:])
+    return top.parse_args(words)
+
+
+def _fail(message: str, status: int) -> int:
+    """One rank may fail alone, and has to end the others. If all fail, rank 0 speaks first."""
+    if not launch.under_launcher():
+        print(message, file=sys.stderr)
+        return status
+    if _core.rank() != 0:
+        time.sleep(2)
+    print(f"[rank {_core.rank()}] {message}", file=sys.stderr, flush=True)
+    _core.abort(status)
+    return status
+
+
+def _is_first_rank() -> bool:
+    """From the environment, since MPI's own start may be what was refused."""
+    names = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = _parse(sys.argv[1:] if words is None else words)
+    try:
+        arguments.act(arguments)
+    except _core.Refusal as refusal:
+        if _is_first_rank():
+            print(f"sennit: {refusal}", file=sys.stderr, flush=True)
+        return _REFUSED
+    except _core.Error as error:
+        return _fail(f"sennit: {error}", _FAILED)
+    except KeyboardInterrupt:
+        return _fail("sennit: interrupted", _INTERRUPTED)
+    except Exception:
+        return _fail(traceback.format_exc().rstrip(), _FAILED)
+    return 0

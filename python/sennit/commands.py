@@ -1,0 +1,79 @@
+"""What each command does, once its arguments are parsed."""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+
+from sennit import _core, launch
+from sennit.config import Config
+from sennit.job import together
+from sennit.progress import show_progress
+from sennit.trainer import Trainer, open_run
+
+
+def _load(arguments: Namespace, command: str) -> Config:
+    """The config, on every rank. With -n it is checked here, and the command starts again."""
+    config = together(lambda: Config(_core.load_config(arguments.config, arguments.overrides)))
+    if arguments.ranks is not None and (arguments.ranks > 1 or launch.under_launcher()):
+        # mpirun takes a lone ":" for its own, so the path is made one that cannot be that.
+        file = str(Path(arguments.config).absolute())
+        launch.relaunch(arguments.ranks, [command, file, *arguments.overrides])
+    return config
+
+
+def train(arguments: Namespace) -> None:
+    config = _load(arguments, "train")
+    if config["data.train"] is None:
+        raise _core.Refusal("there is nothing to train on; set data.train")
+    with Trainer(config) as trainer:
+        if trainer.rank != 0:
+            for _ in trainer:
+                pass
+            return
+        print(trainer.summary, end="", flush=True)
+        if trainer.steps_done >= trainer.last_step:
+            print(f"nothing to do: the run is at step {trainer.steps_done}")
+        else:
+            show_progress(trainer, trainer.steps_done, trainer.last_step)
+
+
+def evaluate(arguments: Namespace) -> None:
+    run = open_run(_load(arguments, "eval"), None, training=False)
+    if _core.rank() == 0:
+        print(run.summary, end="", flush=True)
+    result = run.evaluate()
+    if _core.rank() == 0:
+        perplexity = math.inf if result.loss > 700 else math.exp(result.loss)
+        print(f"loss {result.loss:.6f}  perplexity {perplexity:.4f}  over {result.tokens} tokens")
+
+
+def prepare(arguments: Namespace) -> None:
+    from sennit.prepare import prepare
+
+    print(prepare(arguments.inputs, arguments.output, arguments.tokenizer, arguments.field))
+
+
+def generate(arguments: Namespace) -> None:
+    from sennit.generate import generate
+
+    pieces = generate(
+        arguments.run,
+        arguments.prompt,
+        tokens=arguments.tokens,
+        temperature=arguments.temperature,
+        top_k=arguments.top_k,
+        seed=arguments.seed,
+        family=arguments.model,
+        tokenizer_name=arguments.tokenizer,
+    )
+    for piece in pieces:
+        # A model's output is text, and must not steer the terminal.
+        shown = (c if c.isprintable() or c.isspace() else "\ufffd" for c in piece)
+        print("".join(shown), end="", flush=True)
+    print()
+
+
+def export(arguments: Namespace) -> None:
+    from sennit.hf.export import export
+
+    print(export(arguments.run, Path(arguments.output), arguments.dtype))

@@ -1,0 +1,45 @@
+"""The run config, which the core parses and checks."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from sennit import _core
+
+
+class Config:
+    """A run's settings, checked and resolved. `config["optimizer.lr"]` gives one."""
+
+    def __init__(self, core: _core.Config) -> None:
+        self._core = core
+        self._sections: dict[str, dict[str, Any]] = json.loads(core.to_json())
+
+    def __getitem__(self, key: str) -> Any:
+        """None for a key that is unset or `auto`."""
+        section, _, name = key.partition(".")
+        if name not in self._sections.get(section, {}):
+            raise KeyError(key)
+        return self._sections[section][name]
+
+    def __str__(self) -> str:
+        return self._core.to_yaml()
+
+
+def load_config(
+    path: str | os.PathLike[str] | None = None, overrides: Mapping[str, object] | None = None
+) -> Config:
+    """Reads a YAML file, if there is one, and applies overrides such as {"parallel.tensor": 2}."""
+    words = [f"{key}={_as_yaml(value)}" for key, value in (overrides or {}).items()]
+    return Config(_core.load_config(None if path is None else os.fspath(path), words))
+
+
+def _as_yaml(value: object) -> str:
+    def plain(other: object) -> object:
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
+        if hasattr(other, "tolist"):  # NumPy's numbers
+            return other.tolist()
+        raise _core.Refusal(f"{other!r} cannot be the value of a config key")
+
+    return json.dumps(value, ensure_ascii=False, default=plain)

@@ -1,0 +1,92 @@
+"""A published model: its settings, and its weights, read a box at a time."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sennit._core import Refusal, SafetensorsFile
+from sennit.hf.names import counterparts
+
+_WEIGHTS = "model.safetensors"
+# Tensors that published files hold, and that are no parameters.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+def find_folder(name: str, key: str, with_weights: bool) -> Path:
+    """`name` is a folder, or a hub name, which is downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    if name.startswith(("/", ".")) or Path(name).exists():
+        raise Refusal(f"{key}: {name} is not a folder")
+    import huggingface_hub
+
+    patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if with_weights else [])]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
+        cause = str(error).strip().partition("\n")[0]
+        message = f"{key}: '{name}' is not a folder, and the hub did not supply it: {cause}"
+        raise Refusal(message) from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{file} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise Refusal(f"{file} is not a JSON object")
+    return content
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / f"{_WEIGHTS}.index.json"
+    if (folder / _WEIGHTS).exists():
+        return [folder / _WEIGHTS]
+    if not index.exists():
+        raise Refusal(f"{folder} has no {_WEIGHTS}; weights in other formats are not read")
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
+        raise Refusal(f"{index} has no weight_map from tensors to files")
+    return [folder / each for each in sorted(set(files.values()))]
+
+
+class PretrainedWeights:
+    """Refuses a folder that does not hold exactly the parameters of `shapes`."""
+
+    def __init__(self, folder: Path, family: str, shapes: Mapping[str, Sequence[int]]) -> None:
+        # A file saved from the bare model, without its head, lacks the first part of each name.
+        stored = {}
+        for path in _weight_files(folder):
+            file = SafetensorsFile(str(path))
+            stored |= {_bare(name): (file, name, dims) for name, dims in file.shapes.items()}
+
+        self._sources = {}
+        for name, tensor in counterparts(family, shapes).items():
+            if _bare(name) not in stored:
+                raise Refusal(f"{folder} has no tensor {name}, which the model needs")
+            file, stored_name, dims = stored.pop(_bare(name))
+            if dims != tensor.dims:
+                raise Refusal(f"{folder}: {name} is {dims}, but the model needs {tensor.dims}")
+            self._sources |= dict.fromkeys(tensor.parts, (file, stored_name, tensor))
+        stored.pop("lm_head.weight", None)  # a tied head may be stored all the same
+        if extra := [name for name in stored if not name.endswith(_BUFFERS)]:
+            raise Refusal(f"{folder} has the tensor {extra[0]}, for which the model has no place")
+
+    def read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> NDArray[np.float32]:
+        file, stored_name, tensor = self._sources[name]
+        if tensor.transposed:
+            rows, cols = cols, rows
+        start = tensor.start_of(name)
+        values = file.read(stored_name, rows, (start + cols[0], start + cols[1]))
+        return values.T if tensor.transposed else values
+
+
+def _bare(name: str) -> str:
+    return name.removeprefix("transformer.").removeprefix("model.")

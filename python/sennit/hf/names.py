@@ -1,0 +1,73 @@
+"""Between Hugging Face's tensors and our parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+_LLAMA = {
+    "embed": "model.embed_tokens",
+    "blocks.#.attention_norm": "model.layers.#.input_layernorm",
+    "blocks.#.attention.q": "model.layers.#.self_attn.q_proj",
+    "blocks.#.attention.k": "model.layers.#.self_attn.k_proj",
+    "blocks.#.attention.v": "model.layers.#.self_attn.v_proj",
+    "blocks.#.attention.out": "model.layers.#.self_attn.o_proj",
+    "blocks.#.mlp_norm": "model.layers.#.post_attention_layernorm",
+    "blocks.#.gate": "model.layers.#.mlp.gate_proj",
+    "blocks.#.up": "model.layers.#.mlp.up_proj",
+    "blocks.#.down": "model.layers.#.mlp.down_proj",
+    "head.norm": "model.norm",
+    "head.out": "lm_head",
+}
+_GPT2 = {
+    "embed.tokens": "transformer.wte",
+    "embed.positions": "transformer.wpe",
+    "blocks.#.attention_norm": "transformer.h.#.ln_1",
+    "blocks.#.attention.q": "transformer.h.#.attn.c_attn",
+    "blocks.#.attention.k": "transformer.h.#.attn.c_attn",
+    "blocks.#.attention.v": "transformer.h.#.attn.c_attn",
+    "blocks.#.attention.out": "transformer.h.#.attn.c_proj",
+    "blocks.#.mlp_norm": "transformer.h.#.ln_2",
+    "blocks.#.up": "transformer.h.#.mlp.c_fc",
+    "blocks.#.down": "transformer.h.#.mlp.c_proj",
+    "head.norm": "transformer.ln_f",
+    "head.out": "lm_head",
+}
+_MODULES = {"gpt2": _GPT2, "llama": _LLAMA, "qwen2": _LLAMA}
+
+
+@dataclass
+class Counterpart:
+    """One of their tensors: our `parts`, joined along their last axis."""
+
+    parts: dict[str, list[int]]
+    transposed: bool
+
+    def dims_of(self, part: str) -> list[int]:
+        return self.parts[part][::-1] if self.transposed else self.parts[part]
+
+    def start_of(self, part: str) -> int:
+        before = list(self.parts)[: list(self.parts).index(part)]
+        return sum(self.dims_of(each)[-1] for each in before)
+
+    @property
+    def dims(self) -> list[int]:
+        each = [self.dims_of(part) for part in self.parts]
+        return [*each[0][:-1], sum(dims[-1] for dims in each)]
+
+
+def counterparts(family: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, Counterpart]:
+    """By their names. A family that they do not have keeps our names."""
+    modules = _MODULES.get(family)
+    if modules is None:
+        return {name: Counterpart({name: list(dims)}, False) for name, dims in shapes.items()}
+    found: dict[str, Counterpart] = {}
+    for ours, theirs in modules.items():
+        for name, dims in shapes.items():
+            *path, leaf = name.split(".")
+            layer = path[1] if path[0] == "blocks" else ""
+            if ".".join(path) != ours.replace("#", layer):
+                continue
+            # GPT-2's Conv1D layers keep their weights as inputs by outputs.
+            transposed = ".c_" in theirs and len(dims) == 2
+            tensor = f"{theirs.replace('#', layer)}.{leaf}"
+            found.setdefault(tensor, Counterpart({}, transposed)).parts[name] = list(dims)
+    return found

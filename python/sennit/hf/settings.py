@@ -1,0 +1,131 @@
+"""Between config.json and our family and shape."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sennit._core import Refusal
+from sennit.models.shape import Shape
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    architecture: str
+    keys: Mapping[str, str]
+    """Their key for each of ours."""
+    defaults: Mapping[str, Any]
+    """What transformers takes for a key that is left out, where that is not our own default."""
+    fixed: Mapping[str, Any]
+    """Settings of which we implement this one value."""
+
+
+_LLAMA_KEYS = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn": "intermediate_size",
+    "vocab": "vocab_size",
+    "max_positions": "max_position_embeddings",
+    "tie_embeddings": "tie_word_embeddings",
+    "dropout": "attention_dropout",
+    "norm_eps": "rms_norm_eps",
+    "rope_theta": "rope_theta",
+    "init_std": "initializer_range",
+}
+_LLAMA_DEFAULTS = {"norm_eps": 1e-6, "rope_theta": 10000.0}
+_LLAMA_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
+_PLAIN = (None, "default")
+_GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+
+_DIALECTS = {
+    "gpt2": _Dialect(
+        "GPT2LMHeadModel",
+        {
+            "layers": "n_layer",
+            "hidden": "n_embd",
+            "heads": "n_head",
+            "ffn": "n_inner",
+            "vocab": "vocab_size",
+            "max_positions": "n_positions",
+            "tie_embeddings": "tie_word_embeddings",
+            "dropout": "resid_pdrop",
+            "norm_eps": "layer_norm_epsilon",
+            "init_std": "initializer_range",
+        },
+        {"max_positions": 1024},
+        {
+            "activation_function": "gelu_new",
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+            "add_cross_attention": False,
+        },
+    ),
+    "llama": _Dialect(
+        "LlamaForCausalLM",
+        _LLAMA_KEYS,
+        _LLAMA_DEFAULTS,
+        _LLAMA_FIXED | {"attention_bias": False, "mlp_bias": False},
+    ),
+    "qwen2": _Dialect(
+        "Qwen2ForCausalLM",
+        _LLAMA_KEYS,
+        _LLAMA_DEFAULTS,
+        _LLAMA_FIXED | {"use_sliding_window": False},
+    ),
+}
+
+
+def read_settings(
+    settings: Mapping[str, Any], where: str, overridden: Mapping[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    """The family and the shape keys. A setting that we do not implement is refused."""
+    family = settings.get("model_type")
+    if not isinstance(family, str) or family not in _DIALECTS:
+        known = ", ".join(_DIALECTS)
+        raise Refusal(f"{where}: the model_type {family!r} is not implemented; these are: {known}")
+    dialect, flat = _DIALECTS[family], dict(settings)
+    # transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters.
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = settings.get(key) or {}
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in _PLAIN:
+            raise Refusal(f"{where}: {key} {rope!r} is not implemented; only plain rotary is")
+        flat |= {k: v for k, v in rope.items() if k in ("rope_theta", "partial_rotary_factor")}
+    for key, value in (*dialect.fixed.items(), ("quantization_config", None)):
+        if flat.get(key, value) != value:
+            raise Refusal(f"{where}: {key} is {flat[key]!r}, and only {value!r} is implemented")
+
+    shape = dict(dialect.defaults)
+    for ours, theirs in dialect.keys.items():
+        if (value := flat.get(theirs)) is not None:
+            shape[ours] = _checked(ours, value, f"{where}: {theirs}")
+    rates = [flat.get(key, 0.1) for key in _GPT2_DROPOUTS]
+    if family == "gpt2" and rates != rates[:1] * 3 and "dropout" not in overridden:
+        raise Refusal(f"{where}: its three dropout rates differ; choose one with model.dropout")
+    return family, shape
+
+
+def _checked(key: str, value: object, where: str) -> object:
+    kind = Shape.__annotations__[key]
+    if kind is bool and isinstance(value, bool):
+        return value
+    if kind is int and type(value) is int and 0 < value < 2**31:
+        return value
+    if kind is float and isinstance(value, int | float) and 0 <= value < 1e30:
+        return float(value)
+    raise Refusal(f"{where} cannot be {value!r}")
+
+
+def write_settings(
+    family: str, shape: Shape, dtype: str, token_ids: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A config.json that transformers 4 and 5 both read."""
+    dialect, ours = _DIALECTS[family], asdict(shape)
+    settings = {"architectures": [dialect.architecture], "model_type": family, **dialect.fixed}
+    settings |= {theirs: ours[key] for key, theirs in dialect.keys.items()}
+    if family == "gpt2":
+        if shape.kv_heads != shape.heads or shape.heads * shape.head_dim != shape.hidden:
+            raise Refusal("Hugging Face's GPT-2 has no model.kv_heads or model.head_dim to export")
+        settings |= dict.fromkeys(_GPT2_DROPOUTS, shape.dropout)
+    return settings | {"dtype": dtype, "torch_dtype": dtype, **token_ids}

@@ -1,0 +1,39 @@
+"""`-n RANKS`: this same command again, under mpirun."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from sennit._core import Refusal
+
+_COLUMNS = "SENNIT_TERMINAL_COLUMNS"
+
+
+def under_launcher() -> bool:
+    return any(name in os.environ for name in ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"))
+
+
+def terminal_columns() -> int | None:
+    """None unless a person is watching. mpirun gives its ranks a terminal even in a batch job."""
+    if under_launcher():
+        return int(os.environ[_COLUMNS]) if os.environ.get(_COLUMNS, "").isdigit() else None
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def relaunch(ranks: int, arguments: Sequence[str]) -> NoReturn:
+    if under_launcher():
+        raise Refusal("-n starts mpirun, but a launcher started this command already; drop one")
+    mpirun = shutil.which("mpirun")
+    if mpirun is None:
+        raise Refusal("-n needs mpirun in PATH; install openmpi-bin, or load your MPI module")
+    environment = os.environ | {_COLUMNS: str(terminal_columns() or "")}
+    if os.geteuid() == 0:  # as in most containers
+        environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    # Unbound, since mpirun would confine all of a rank's threads to one core.
+    options = ["-n", str(ranks), "--oversubscribe", "--bind-to", "none", "--quiet"]
+    sys.stdout.flush()
+    os.execve(
+        mpirun, [mpirun, *options, sys.executable, "-P", "-m", "sennit", *arguments], environment
+    )

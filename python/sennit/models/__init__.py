@@ -1,0 +1,1 @@
+"""The built-in models, which use the same public API as anyone's."""

@@ -1,0 +1,52 @@
+"""Llama, and Qwen2, which is Llama with biases on q, k and v."""
+
+from sennit import nn
+from sennit.models.shape import Shape
+
+
+class Block(nn.Module):
+    def __init__(self, c: Shape, qkv_bias: bool) -> None:
+        self.attention_norm = nn.RMSNorm(c.hidden, c.norm_eps)
+        self.attention = nn.Attention(
+            c.hidden,
+            c.heads,
+            c.kv_heads,
+            head_dim=c.head_dim,
+            rotary=True,
+            rope_theta=c.rope_theta,
+            qkv_bias=qkv_bias,
+            dropout=c.dropout,
+        )
+        self.mlp_norm = nn.RMSNorm(c.hidden, c.norm_eps)
+        self.gate = nn.Linear(c.hidden, c.ffn, split="column")
+        self.up = nn.Linear(c.hidden, c.ffn, split="column")
+        self.down = nn.Linear(c.ffn, c.hidden, split="row")
+
+    def forward(self, x: nn.Tensor) -> nn.Tensor:
+        x = x + self.attention(self.attention_norm(x))
+        h = self.mlp_norm(x)
+        return x + self.down(nn.silu(self.gate(h)) * self.up(h))
+
+
+class Head(nn.Module):
+    def __init__(self, c: Shape, embed: nn.Embedding) -> None:
+        self.norm = nn.RMSNorm(c.hidden, c.norm_eps)
+        self.out = nn.Linear(c.hidden, c.vocab, split="column")
+        if c.tie_embeddings:
+            self.out.weight = embed.weight
+
+    def forward(self, x: nn.Tensor) -> nn.Tensor:
+        return self.out(self.norm(x))
+
+
+class Llama(nn.Model):
+    qkv_bias = False
+
+    def __init__(self, c: Shape) -> None:
+        self.embed = nn.Embedding(c.vocab, c.hidden)
+        self.blocks = [Block(c, self.qkv_bias) for _ in range(c.layers)]
+        self.head = Head(c, self.embed)
+
+
+class Qwen2(Llama):
+    qkv_bias = True

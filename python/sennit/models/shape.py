@@ -1,0 +1,44 @@
+"""A model's sizes and settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sennit._core import Refusal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """The shape keys of the config's `model` section, with every default filled in."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    vocab: int
+    max_positions: int
+    tie_embeddings: bool = False
+    dropout: float = 0.0
+    norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    init_std: float = 0.02
+
+
+SHAPE_KEYS = [each.name for each in fields(Shape)]
+
+
+def complete_shape(given: Mapping[str, Any], gated: bool) -> Shape:
+    """Derives what is missing. A `gated` MLP has three matrices, and is two thirds as wide."""
+    if missing := [f"model.{k}" for k in ("layers", "hidden", "heads", "vocab") if k not in given]:
+        hint = " (a tokenizer would give model.vocab)" if "vocab" not in given else ""
+        raise Refusal(f"the model's shape needs {', '.join(missing)}{hint}")
+    hidden, heads = given["hidden"], given["heads"]
+    if "head_dim" not in given and hidden % heads:
+        raise Refusal(f"model.heads ({heads}) does not divide model.hidden ({hidden})")
+    ffn = -(-8 * hidden // (3 * 256)) * 256 if gated else 4 * hidden
+    shape = Shape(**{"kv_heads": heads, "head_dim": hidden // heads, "ffn": ffn, **given})
+    if heads % shape.kv_heads:
+        raise Refusal(f"model.kv_heads ({shape.kv_heads}) does not divide model.heads ({heads})")
+    return shape

@@ -1,0 +1,81 @@
+"""The ops, as functions of tensors."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sennit._core import Activation
+from sennit.nn.recorder import recorder, refuse
+from sennit.nn.tensor import Tensor, apply
+
+
+def positions() -> Tensor:
+    """Each token's position in its sequence, as ids. Every block can ask for them."""
+    return Tensor(recorder().graph.positions())
+
+
+def embedding(ids: Tensor, table: Tensor) -> Tensor:
+    return apply("embedding", ids, table)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x times the transpose of `weight`, which is outputs by inputs."""
+    return apply("linear", x, weight, bias)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float = 1e-5) -> Tensor:
+    return apply("norm", x, gain, None, None, eps=eps, centered=False)
+
+
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    return apply("norm", x, gain, bias, None, eps=eps, centered=True)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """In its tanh form, as GPT-2 has it."""
+    return apply("activation", x, None, function=Activation.gelu.value)
+
+
+def silu(x: Tensor) -> Tensor:
+    return apply("activation", x, None, function=Activation.silu.value)
+
+
+def relu(x: Tensor) -> Tensor:
+    return apply("activation", x, None, function=Activation.relu.value)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return apply("activation", x, None, function=Activation.tanh.value)
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """In training only. The mask is the same under every layout."""
+    _check_rate(rate)
+    return apply("dropout", x, rate=rate, site=recorder().random_site()) if rate else x
+
+
+def rotary(x: Tensor, head_dim: int, theta: float = 10000) -> Tensor:
+    """Turns the two halves of each head by the token's position, as Hugging Face's Llama does."""
+    if head_dim < 2 or head_dim % 2:
+        refuse(f"rotary needs an even head_dim, not {head_dim}")
+
+    def table() -> NDArray[np.float64]:
+        rates = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        angles = np.outer(np.arange(recorder().seq_len), rates)
+        return np.hstack([np.cos(angles), np.sin(angles)])
+
+    turns = Tensor(recorder().constant(("rotary", head_dim, theta), table))
+    return apply("rotary", x, positions(), turns, inverse=False)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, dropout: float = 0) -> Tensor:
+    """Causal attention. Heads lie side by side, and k and v may have fewer than q."""
+    if head_dim < 1:
+        refuse(f"head_dim has to be positive, not {head_dim}")
+    _check_rate(dropout)
+    site, scale = recorder().random_site(), head_dim**-0.5
+    return apply("attention", q, k, v, head_dim=head_dim, scale=scale, rate=dropout, site=site)
+
+
+def _check_rate(rate: float) -> None:
+    if not 0 <= rate < 1:
+        refuse(f"a dropout rate is at least 0 and below 1, not {rate}")

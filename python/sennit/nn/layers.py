@@ -1,0 +1,101 @@
+"""The usual modules."""
+
+from typing import Literal
+
+from sennit.nn import functions
+from sennit.nn.module import Module
+from sennit.nn.recorder import refuse
+from sennit.nn.tensor import Parameter, Tensor
+
+
+class Linear(Module):
+    """Over the tensor ranks, `split="column"` shares out the outputs, and "row" the inputs."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = False,
+        split: Literal["column", "row"] | None = None,
+        heads: int | None = None,
+        init_scale: float = 1,
+    ) -> None:
+        if split not in (None, "column", "row"):
+            refuse(f'split is "column", "row" or None, not {split!r}')
+        axis: Literal["rows", "columns"] = "rows" if split == "column" else "columns"
+        self.weight = Parameter(
+            outputs, inputs, init_scale=init_scale, split=axis if split else None, heads=heads
+        )
+        self.bias = None
+        if bias and split == "column":
+            self.bias = Parameter(outputs, init_scale=0, split="columns", heads=heads)
+        elif bias:
+            self.bias = Parameter(outputs, init_scale=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functions.linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """`split` shares the ids out over the tensor ranks, as a column-split head does."""
+
+    def __init__(self, ids: int, features: int, *, split: bool = True) -> None:
+        self.weight = Parameter(ids, features, split="rows" if split else None)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return functions.embedding(ids, self.weight)
+
+
+class RMSNorm(Module):
+    def __init__(self, features: int, eps: float = 1e-5) -> None:
+        self.weight, self.eps = Parameter(features, mean=1, init_scale=0), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functions.rms_norm(x, self.weight, self.eps)
+
+
+class LayerNorm(Module):
+    def __init__(self, features: int, eps: float = 1e-5) -> None:
+        self.weight, self.eps = Parameter(features, mean=1, init_scale=0), eps
+        self.bias = Parameter(features, init_scale=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functions.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class Attention(Module):
+    """Causal self-attention with its four projections, split by heads."""
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        kv_heads: int | None = None,
+        *,
+        head_dim: int | None = None,
+        rotary: bool = False,
+        rope_theta: float = 10000,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        out_init_scale: float = 1,
+        dropout: float = 0,
+    ) -> None:
+        if heads < 1 or (head_dim is None and hidden % heads):
+            refuse(f"{hidden} features are not {heads} whole heads; give head_dim")
+        self.head_dim = head_dim or hidden // heads
+        self.rotary, self.rope_theta, self.dropout = rotary, rope_theta, dropout
+        self.q, self.k, self.v = (
+            Linear(hidden, n * self.head_dim, bias=qkv_bias, split="column", heads=n)
+            for n in (heads, kv_heads or heads, kv_heads or heads)
+        )
+        width = heads * self.head_dim
+        self.out = Linear(
+            width, hidden, bias=out_bias, split="row", heads=heads, init_scale=out_init_scale
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        if self.rotary:
+            q, k = (functions.rotary(each, self.head_dim, self.rope_theta) for each in (q, k))
+        return self.out(functions.attention(q, k, v, self.head_dim, self.dropout))

@@ -1,0 +1,75 @@
+"""Modules, and the tracing of a whole model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from sennit import _core
+from sennit.nn.recorder import Recorder
+from sennit.nn.tensor import Parameter, Tensor
+
+
+class Module:
+    """Parameters and modules are attributes, alone or in lists or dicts, and are named by them."""
+
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        result: Tensor = self.forward(*args, **kwargs)
+        return result
+
+    def parameters(self) -> dict[str, Parameter]:
+        """By name. One that is tied appears once, under its first name."""
+        names: dict[Parameter, str] = {}
+        for name, parameter in _walk(self, "", set()):
+            names.setdefault(parameter, name)
+        return {name: parameter for parameter, name in names.items()}
+
+
+class Model(Module):
+    """`embed` takes the tokens, each of `blocks` what came before it, and `head` gives the logits.
+
+    Each of them is a unit of pipeline placement and recomputation, and may return a tuple.
+    """
+
+    embed: Module
+    blocks: Sequence[Module]
+    head: Module
+
+
+def _walk(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, Parameter]]:
+    if isinstance(thing, Parameter):
+        yield name, thing
+    elif isinstance(thing, Module | dict | list | tuple) and id(thing) not in seen:
+        seen.add(id(thing))
+        members = vars(thing) if isinstance(thing, Module) else thing
+        for key, member in members.items() if isinstance(members, dict) else enumerate(members):
+            yield from _walk(member, f"{name}.{key}" if name else str(key), seen)
+
+
+def trace(model: Model, seq_len: int, init_std: float) -> _core.Model:
+    """Runs each block's forward once, to record its graph."""
+    for part in ("embed", "blocks", "head"):
+        if not isinstance(model, Model) or not hasattr(model, part):
+            raise _core.Refusal(f"{type(model).__name__} has to be an nn.Model that sets {part}")
+    traced, parameters = _core.Model(), model.parameters()
+    for name, each in parameters.items():
+        axis = {None: None, "rows": 0, "columns": 1}[each._split]
+        deviation = each._init_scale * init_std
+        traced.add_parameter(name, each.shape, axis, each._heads or 0, each._mean, deviation)
+
+    recorder = Recorder(seq_len, {each: i for i, each in enumerate(parameters.values())}, traced)
+    layers = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
+    passed: list[tuple[int, int]] | None = None
+    for name, block in {"embed": model.embed, **layers, "head": model.head}.items():
+        with recorder.block(name) as graph:
+            if passed is None:
+                inputs = [graph.tokens()]
+            else:
+                inputs = [graph.input(i, *shape) for i, shape in enumerate(passed)]
+            result: object = block(*map(Tensor, inputs))
+            outputs = result if isinstance(result, tuple) else (result,)
+            if not all(isinstance(output, Tensor) for output in outputs):
+                raise _core.Refusal(f"{name} has to return a tensor or a tuple of tensors")
+            graph.outputs = [output._value() for output in outputs]
+            passed = [graph.shape(output) for output in graph.outputs]
+    return traced

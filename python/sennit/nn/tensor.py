@@ -1,0 +1,121 @@
+"""Tensors, which stand for values while a model is traced, and parameters."""
+
+from __future__ import annotations
+
+from typing import Literal, NoReturn
+
+from sennit import _core
+from sennit.nn.recorder import author_line, recorder, refuse
+
+
+class Tensor:
+    """A matrix that will exist when the model runs. An activation has a row for each token."""
+
+    def __init__(self, value: int) -> None:
+        self._graph, self._id = recorder().graph, value
+
+    def _value(self) -> int:
+        if self._graph is not recorder().graph:
+            refuse("this tensor belongs to another block; return it from that block's forward")
+        return self._id
+
+    def _rows(self) -> int:
+        return self._graph.shape(self._id)[0]
+
+    @property
+    def features(self) -> int:
+        """The number of columns."""
+        return self._graph.shape(self._id)[1]
+
+    def _combine(self, op: str, other: Tensor) -> Tensor:
+        if not isinstance(other, Tensor):
+            refuse(f"{op} takes a tensor or a number, not {type(other).__name__}")
+        # Of the two operands, only the second may be one row for all.
+        return apply(op, other, self) if self._rows() == 1 else apply(op, self, other)
+
+    def __add__(self, other: Tensor | float) -> Tensor:
+        if isinstance(other, int | float):
+            return apply("affine", self, scale=1, shift=other)
+        return self._combine("add", other)
+
+    def __mul__(self, other: Tensor | float) -> Tensor:
+        if isinstance(other, int | float):
+            return apply("affine", self, scale=other, shift=0)
+        return self._combine("multiply", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Tensor:
+        return self * -1
+
+    def __sub__(self, other: Tensor | float) -> Tensor:
+        return self + -other
+
+    def __rsub__(self, other: float) -> Tensor:
+        return apply("affine", self, scale=-1, shift=other)
+
+    def __truediv__(self, other: float) -> Tensor:
+        if not isinstance(other, int | float) or other == 0:
+            refuse("a tensor can be divided only by a number other than 0")
+        return self * (1 / other)
+
+    def __pow__(self, exponent: int) -> Tensor:
+        if not isinstance(exponent, int) or exponent < 1:
+            refuse(f"a tensor's power has to be a whole number from 1 up, not {exponent!r}")
+        if exponent == 1:
+            return self
+        half = self ** (exponent // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __bool__(self) -> NoReturn:
+        refuse("a tensor has no value while the model is traced, so it cannot be a condition")
+
+
+class Parameter(Tensor):
+    """A vector or a matrix that learns.
+
+    Its initial values are normal, around `mean`, with `init_scale` times `model.init_std` as their
+    deviation. `split` cuts it over the tensor ranks, between whole `heads` if those are given.
+    """
+
+    def __init__(
+        self,
+        *dims: int,
+        mean: float = 0,
+        init_scale: float = 1,
+        split: Literal["rows", "columns"] | None = None,
+        heads: int | None = None,
+    ) -> None:
+        if len(dims) not in (1, 2) or not all(isinstance(n, int) and 0 < n < 2**31 for n in dims):
+            refuse(f"a parameter has one or two dimensions, from 1 to 2^31, not {dims}")
+        if split not in (None, "columns", "rows" if len(dims) == 2 else None):
+            refuse(f"a parameter of shape {dims} cannot be split by {split!r}")
+        length = dims[0] if split == "rows" else dims[-1]
+        if heads is not None and (split is None or heads < 1 or length % heads):
+            refuse(f"{heads} heads need a split, of a length that they divide")
+        self.shape = dims
+        self._mean, self._init_scale, self._split, self._heads = mean, init_scale, split, heads
+
+    def _value(self) -> int:
+        return recorder().weight(self, self._rows(), self.features)
+
+    def _rows(self) -> int:
+        return self.shape[0] if len(self.shape) == 2 else 1
+
+    @property
+    def features(self) -> int:
+        return self.shape[-1]
+
+
+def apply(op: str, *inputs: Tensor | None, **attributes: float) -> Tensor:
+    """Adds one of the core's ops to the block that is being traced."""
+    for each in inputs:
+        if each is not None and not isinstance(each, Tensor):
+            refuse(f"{op} takes tensors, not {type(each).__name__}")
+    values = [_core.NONE if each is None else each._value() for each in inputs]
+    graph = recorder().graph
+    try:
+        return Tensor(graph.apply(op, values, attributes, author_line()))
+    except _core.Refusal as refusal:
+        refuse(f"{op}: {refusal}")

@@ -1,0 +1,119 @@
+"""The training loop, for Python."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sennit import _core, nn
+from sennit._core import Evaluation, Refusal, StepResult
+from sennit.blueprint import make_blueprint
+from sennit.config import Config
+from sennit.job import together
+
+
+def open_run(config: Config, model: nn.Model | None, training: bool) -> _core.Trainer:
+    plan = together(lambda: make_blueprint(config, model))
+    return _core.Trainer(
+        config._core,
+        plan.model,
+        plan.description.to_json(),
+        plan.describe_tokenizer(),
+        plan.tokenizer.files() if plan.tokenizer else {},
+        plan.pretrained.read if plan.pretrained else None,
+        training,
+    )
+
+
+class Trainer:
+    """Trains `model`, or the config's, from where `run.dir` left off.
+
+    Under mpirun or srun each process is one rank, and every rank makes the same calls.
+    """
+
+    def __init__(self, config: Config, model: nn.Model | None = None) -> None:
+        self._seq_len: int = config["data.seq_len"]
+        self._open: _core.Trainer | None = open_run(config, model, training=True)
+
+    @property
+    def _run(self) -> _core.Trainer:
+        if self._open is None:
+            raise Refusal("this Trainer is closed")
+        return self._open
+
+    @property
+    def summary(self) -> str:
+        """The model, the layout and the memory, as `sennit train` prints them."""
+        return self._run.summary
+
+    @property
+    def rank(self) -> int:
+        return _core.rank()
+
+    @property
+    def data_rank(self) -> int:
+        """Which of the `data_ranks` equal shares of a batch is this rank's."""
+        return self._run.data_ranks[0]
+
+    @property
+    def data_ranks(self) -> int:
+        return self._run.data_ranks[1]
+
+    @property
+    def steps_done(self) -> int:
+        return self._run.steps_done
+
+    @property
+    def last_step(self) -> int:
+        """The run's last step, or `train.stop_at` if that comes first."""
+        return self._run.last_step
+
+    def __iter__(self) -> Iterator[StepResult]:
+        """Trains on `data.train` until `last_step`."""
+        while self.steps_done < self.last_step:
+            yield self._run.step()
+
+    def step(self, tokens: ArrayLike, targets: ArrayLike) -> StepResult:
+        """Trains on this data rank's share of a batch: sequences by `data.seq_len`.
+
+        A target of -100 does not count.
+        """
+        return self._run.step_on(*together(lambda: (self._ids(tokens), self._ids(targets))))
+
+    def _ids(self, values: ArrayLike) -> NDArray[np.int64]:
+        ids = np.asarray(values)
+        if ids.dtype.kind not in "iu" or ids.ndim != 2 or ids.shape[1] != self._seq_len:
+            raise Refusal(
+                f"tokens and targets are integers, sequences by {self._seq_len}, "
+                f"not {ids.dtype} of shape {ids.shape}"
+            )
+        return ids.astype(np.int64)
+
+    def evaluate(self) -> Evaluation:
+        """The loss on `train.eval_batches` batches of `data.validation`."""
+        return self._run.evaluate()
+
+    def save(self) -> None:
+        """Writes a checkpoint now, whatever `checkpoint.every` says."""
+        self._run.save()
+
+    def parameter(self, name: str) -> NDArray[np.float32]:
+        """The whole logical tensor, on every rank."""
+        return self._run.whole(name, "weight")
+
+    def gradient(self, name: str) -> NDArray[np.float32]:
+        """The same for the last step's gradient, before clipping."""
+        return self._run.whole(name, "gradient")
+
+    def close(self) -> None:
+        """Frees the run's memory. It saves nothing that was not saved already."""
+        self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # After a failure within a step, closing would wait for transfers that never end.
+        if type(error) is not _core.Error:
+            self.close()
