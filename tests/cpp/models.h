@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,8 +25,10 @@ class Tracer {
 
   /// A parameter that the model already has.
   ValueId use(int parameter) {
-    block_.parameters.push_back(parameter);
-    return graph().read({Slot::Kind::weight, static_cast<int>(block_.parameters.size() - 1)},
+    std::vector<int>& ids = block_.parameters;
+    auto slot = std::find(ids.begin(), ids.end(), parameter);
+    if (slot == ids.end()) slot = ids.insert(slot, parameter);
+    return graph().read({Slot::Kind::weight, static_cast<int>(slot - ids.begin())},
                         model_.parameters[parameter].shape());
   }
 

@@ -19,7 +19,10 @@ struct Terms {
   std::uint64_t digest = 0;
 
   static Terms of(int instruction) { return {1, random::fold(0, instruction)}; }
-  void operator+=(const Terms& other) { count += other.count, digest += other.digest; }
+  void operator+=(const Terms& other) {
+    count += other.count;
+    digest += other.digest;
+  }
   friend bool operator==(const Terms&, const Terms&) = default;
 };
 
@@ -241,9 +244,11 @@ class Ledger {
         is(instruction, "fill") && attributes_of(instruction).get<double>("value") == 0;
     for (const Operand& operand : instruction.operands) {
       if (subject_.group_of(operand) < 0 || operand.access == Access::read) continue;
-      const bool narrow = operand.view.shape.dtype != DType::f32;
-      if (narrow) sums_[operand.buffer] = {};
-      if (!narrow) sums_[operand.buffer].assign(subject_.elements_of(operand), {zero});
+      if (zero && operand.view.shape.dtype == DType::f32) {
+        sums_[operand.buffer].assign(subject_.elements_of(operand), {.from_zero = true});
+      } else {
+        sums_[operand.buffer] = {};
+      }
     }
   }
 

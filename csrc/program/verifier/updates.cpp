@@ -22,7 +22,7 @@ class Census {
 
   /// Of the member, `wanted` has to have been counted once, and the rest never.
   void check(int group, const Member& member, Range wanted) {
-    if (!wanted.empty()) counts_[group].visit(wanted, [](Range, int&) {});
+    counts_[group].visit(wanted, [](Range, int) {});  // so that runs end where it does
     counts_[group].visit(member.elements, [&](Range run, int count) {
       const int right = contains(wanted, run) ? 1 : 0;
       if (count == right) return;

@@ -11,7 +11,7 @@ Config Job::config() const {
 }
 
 Model Job::model() const {
-  Model made = make_model(shape);
+  Model made = trace(shape);
   freeze(made, frozen);
   return made;
 }

@@ -13,6 +13,7 @@ namespace sennit::test {
 /// All that a job's programs depend on.
 struct Job {
   ModelShape shape;
+  std::function<Model(const ModelShape&)> trace = make_model;
   std::vector<std::string> frozen;
   ParallelConfig parallel{.zero = 0};
   int data = 1;

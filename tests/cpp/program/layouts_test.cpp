@@ -12,7 +12,7 @@
 namespace sennit::test {
 namespace {
 
-constexpr int kLayouts = 2000, kMostRanks = 4096, kMostWholeRanks = 24;
+constexpr int kLayouts = 2000, kGraphs = 600, kMostRanks = 4096, kMostWholeRanks = 24;
 
 class Dice {
  public:
@@ -88,6 +88,56 @@ void choose_model(Dice& dice, Job& job) {
   while (dice.one_in(3)) job.frozen.push_back(dice.among(patterns));
 }
 
+/// Any op on values that the block has, with new weights or those of `shared`, which it adds to.
+ValueId random_op(Dice& dice, Tracer& t, const std::vector<ValueId>& values,
+                  std::vector<int>& shared, Model& model) {
+  const ValueId x = dice.among(values), y = dice.among(values);
+  const std::int64_t width = t.graph().shape(x).cols;
+  const auto weight = [&](const std::vector<std::int64_t>& dims) {
+    const int id = shared.empty() || !dice.one_in(3) ? -1 : dice.among(shared);
+    if (id >= 0 && model.parameters[id].dims == dims) return t.use(id);
+    shared.push_back(static_cast<int>(model.parameters.size()));
+    std::optional<Split> split;
+    if (dice.one_in(2)) split = {dims.size() == 2 && dice.one_in(2) ? Axis::rows : Axis::columns};
+    const ValueId made = t.weight(std::to_string(shared.back()), dims, split);
+    model.parameters.back().frozen = dice.one_in(6);
+    return made;
+  };
+  const auto row_or = [&](ValueId other) { return dice.one_in(2) ? weight({width}) : other; };
+  switch (dice.between(0, 7)) {
+    case 0: return t.apply(ops::add, {x, row_or(y)});
+    case 1: return t.apply(ops::multiply, {x, row_or(y)});
+    case 2: return t.apply(ops::affine, {x}, {{"scale", 2}, {"shift", 1}});
+    case 3: return t.apply(ops::activation, {x, kNone}, {{"function", Activation::tanh}});
+    case 4: return t.dropout(x, 0.5);
+    case 5:
+      return t.apply(ops::norm, {x, weight({width}), row_or(kNone), kNone},
+                     {{"eps", 1e-5}, {"centered", true}});
+    default: return t.apply(ops::linear, {x, weight({width, width}), row_or(kNone)});
+  }
+}
+
+/// Layers that no author would write: with dead ends, values that pass straight through, and
+/// weights that are used twice or tied to any other layer.
+Model tangled_model(Dice dice, ModelShape shape) {
+  const int layers = std::exchange(shape.layers, 0);
+  Model model = make_model(shape);
+  std::vector<int> shared;
+  for (int layer = 0; layer < layers; ++layer) {
+    Tracer t(model, fmt::format("layers.{}", layer));
+    std::vector values{t.input(shape.hidden)};
+    if (shape.carries_embedding) values.push_back(t.input(shape.hidden, 1));
+    for (int ops = dice.between(0, 8); ops > 0; --ops) {
+      values.push_back(random_op(dice, t, values, shared, model));
+    }
+    std::vector outputs{values.back()};
+    if (shape.carries_embedding) outputs.push_back(dice.among(values));
+    t.finish(outputs);
+    std::swap(model.blocks[layer + 1], model.blocks[layer + 2]);
+  }
+  return model;
+}
+
 void choose_schedule(Dice& dice, Job& job) {
   ParallelConfig& parallel = job.parallel;
   parallel.schedule = dice.among({"gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble",
@@ -118,7 +168,7 @@ std::int64_t smallest_window(const Job& job) {
   return *std::max_element(sizes.begin(), sizes.end()) * size_of(job.target.dtype);
 }
 
-Job random_job(Dice& dice) {
+Job random_job(Dice& dice, bool tangled) {
   Job job;
   ParallelConfig& parallel = job.parallel;
   const bool large = dice.one_in(4);
@@ -138,6 +188,11 @@ Job random_job(Dice& dice) {
   job.purpose = dice.one_in(5) ? Purpose::evaluate : Purpose::train;
   job.poison = dice.one_in(4);
   choose_model(dice, job);
+  if (tangled) {
+    job.shape.hidden += parallel.tensor;
+    job.frozen.clear();
+    job.trace = [dice](const ModelShape& shape) { return tangled_model(dice, shape); };
+  }
   choose_schedule(dice, job);
 
   parallel.zero = dice.between(0, 3);
@@ -224,11 +279,19 @@ TEST_CASE("random layouts compile to programs that the verifier accepts") {
   for (int seed = 0; seed < kLayouts; ++seed) {
     CAPTURE(seed);
     Dice dice(seed);
-    const Job job = random_job(dice);
+    const Job job = random_job(dice, false);
     CHECK_NOTHROW(verify_job(dice, job));
     most_ranks = std::max(most_ranks, job.ranks());
   }
   CHECK(most_ranks == kMostRanks);
+}
+
+TEST_CASE("random graphs compile to programs that the verifier accepts") {
+  for (int seed = kLayouts; seed < kLayouts + kGraphs; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    CHECK_NOTHROW(verify_job(dice, random_job(dice, true)));
+  }
 }
 
 TEST_CASE("sampling programs verify") {

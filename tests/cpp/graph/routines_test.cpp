@@ -1,0 +1,243 @@
+#include <algorithm>
+
+#include "catch.h"
+#include "graph/compile_blocks.h"
+#include "models.h"
+
+namespace sennit::test {
+namespace {
+
+using Names = std::vector<std::string_view>;
+constexpr int kLayer = 1;  // the first layer's block
+
+auto compile(const Model& model, BlockOptions options = {}) {
+  options.seq_len = 16;
+  options.micro_batch = 4;
+  return compile_blocks(model, options);
+}
+
+const Routine& routine(const CompiledBlock& block, Phase phase) {
+  return block.routines[index_of(phase)];
+}
+
+Names names(const CompiledBlock& block, Phase phase) {
+  Names found;
+  for (const Step& step : routine(block, phase).steps) found.push_back(step.op->name);
+  return found;
+}
+
+std::int64_t count(const CompiledBlock& block, Phase phase, std::string_view op) {
+  const Names all = names(block, phase);
+  return std::count(all.begin(), all.end(), op);
+}
+
+std::int64_t count(const CompiledBlock& block, std::string_view op) {
+  std::int64_t total = 0;
+  for (const Phase phase : kPhases) total += count(block, phase, op);
+  return total;
+}
+
+std::int64_t bytes_of(const CompiledBlock& block, Phase phase, Slot::Kind kind) {
+  std::int64_t bytes = 0;
+  for (const Routine::Need& need : routine(block, phase).frame) {
+    if (need.slot.kind == kind) bytes += need.bytes;
+  }
+  return bytes;
+}
+
+/// Llama, with another layer in place of its own.
+template <class Forward>
+Model with_layer(const Forward& forward) {
+  Model model = make_model({.layers = 0});
+  Tracer t(model, "layer");
+  t.finish({forward(t, t.input(32))});
+  std::swap(model.blocks[1], model.blocks[2]);
+  return model;
+}
+
+}  // namespace
+
+TEST_CASE("a Llama layer has four products, no copies, and its residual add inside the norm") {
+  const auto blocks = compile(make_model({.kv_heads = 2}));
+  const CompiledBlock& layer = *blocks[kLayer];
+  CHECK(names(layer, Phase::forward) == Names{"norm", "linear", "rotary", "rotary", "attention",
+                                              "linear", "norm", "linear", "activation", "linear",
+                                              "add"});
+  const std::vector<Step>& steps = routine(layer, Phase::forward).steps;
+  CHECK(steps[1].inputs[1].view.shape == Shape{DType::f32, 32 + 16 + 16, 32});
+  CHECK(steps[6].inputs[3].slot >= 0);
+  CHECK(steps[7].inputs[1].view.shape == Shape{DType::f32, 2 * 64, 32});
+  CHECK(steps[8].inputs[1].slot >= 0);
+  CHECK(names(layer, Phase::backward) ==
+        Names{"linear_input_gradient", "linear_weight_gradient", "activation_backward",
+              "linear_input_gradient", "linear_weight_gradient", "norm_backward",
+              "linear_input_gradient", "linear_weight_gradient", "attention_backward", "rotary",
+              "rotary", "linear_input_gradient", "linear_weight_gradient", "norm_backward"});
+}
+
+TEST_CASE("no layout makes a layer copy, clear or multiply more than it has to") {
+  const Family family = GENERATE(Family::gpt2, Family::llama);
+  const TensorAxis tensor = GENERATE(TensorAxis{}, TensorAxis{4, 1}, TensorAxis{4, 3, true});
+  const BlockOptions options{.tensor = tensor,
+                             .dtype = GENERATE(DType::f32, DType::bf16),
+                             .keep = GENERATE(Keep::all, Keep::costly),
+                             .split_backward = GENERATE(false, true)};
+  CAPTURE(family, tensor.size, tensor.sequence, options.keep, options.split_backward);
+  const auto blocks = compile(make_model({.family = family, .kv_heads = 2, .ffn = 70}), options);
+  const CompiledBlock& layer = *blocks[kLayer];
+  CHECK(count(layer, "copy") == 0);
+  CHECK(count(layer, "fill") == 0);
+  for (const char* product : {"linear", "linear_input_gradient", "linear_weight_gradient"}) {
+    CHECK(count(layer, product) == 4);
+  }
+  // Megatron's counts, with the gathered inputs of two products made again for their gradients.
+  CHECK(count(layer, "all_reduce") == (tensor.size > 1 && !tensor.sequence ? 4 : 0));
+  CHECK(count(layer, "reduce_scatter") == (tensor.sequence ? 4 : 0));
+  CHECK(count(layer, "all_gather") == (tensor.sequence ? 6 : 0));
+}
+
+TEST_CASE("equal blocks share one compilation") {
+  Model model = make_model({.layers = 4, .dropout = 0.1});
+  auto blocks = compile(model);
+  CHECK((blocks[1] == blocks[2] && blocks[2] == blocks[3] && blocks[3] == blocks[4]));
+  freeze(model, {"layers.1.o.*"});
+  blocks = compile(model);
+  CHECK((blocks[1] != blocks[2] && blocks[1] == blocks[3]));
+}
+
+TEST_CASE("W takes the weights' products, and B only what the inputs need") {
+  const Model model = make_model({.family = GENERATE(Family::gpt2, Family::llama)});
+  const auto joined = compile(model), split = compile(model, {.split_backward = true});
+  for (const auto& block : joined) CHECK(names(*block, Phase::weight).empty());
+
+  const CompiledBlock& layer = *split[kLayer];
+  CHECK(count(layer, Phase::backward, "linear_input_gradient") == 4);
+  CHECK(count(layer, Phase::weight, "linear_weight_gradient") == 4);
+  CHECK(count(layer, Phase::weight, "column_sum") + 4 == names(layer, Phase::weight).size());
+  CHECK(routine(layer, Phase::backward).flops + routine(layer, Phase::weight).flops ==
+        routine(*joined[kLayer], Phase::backward).flops);
+  CHECK(names(*split[0], Phase::backward).empty());
+  CHECK(count(*split[0], Phase::weight, "embedding_gradient") > 0);
+}
+
+TEST_CASE("recomputation saves less, and costs more") {
+  const Model model = make_model({.family = GENERATE(Family::gpt2, Family::llama)});
+  const TensorAxis tensor = GENERATE(TensorAxis{}, TensorAxis{2, 0, true});
+  const auto layer = [&](Keep keep) {
+    return *compile(model, {.tensor = tensor, .keep = keep})[kLayer];
+  };
+  const auto saved = [&](Keep keep) {
+    return bytes_of(layer(keep), Phase::forward, Slot::Kind::saved);
+  };
+  CHECK(saved(Keep::inputs) == 0);
+  CHECK(saved(Keep::inputs) < saved(Keep::costly));
+  CHECK(saved(Keep::costly) < saved(Keep::all));
+  const auto flops = [&](Keep keep) { return routine(layer(keep), Phase::backward).flops; };
+  CHECK(flops(Keep::costly) == flops(Keep::all));
+  CHECK(flops(Keep::inputs) > flops(Keep::all));
+}
+
+TEST_CASE("frozen weights prune the backward pass") {
+  Model model = make_model({.layers = 3});
+  freeze(model,
+         {"embedding.*", "layers.0.*", "layers.1.*norm*", "layers.1.?.weight", "layers.2.*"});
+  const auto blocks = compile(model);
+  for (const int block : {0, 1}) {
+    CHECK(names(*blocks[block], Phase::backward).empty());
+    CHECK(bytes_of(*blocks[block], Phase::forward, Slot::Kind::saved) == 0);
+  }
+  // Only the feed-forward weights learn, so nothing goes back past them.
+  CHECK(!blocks[2]->passes_gradient);
+  CHECK(names(*blocks[2], Phase::backward) == Names{"linear_input_gradient",
+                                                    "linear_weight_gradient", "activation_backward",
+                                                    "linear_weight_gradient"});
+  CHECK(blocks[3]->passes_gradient);
+  CHECK(count(*blocks[3], "linear_input_gradient") == 4);
+  CHECK(bytes_of(*blocks[3], Phase::backward, Slot::Kind::weight_gradient) == 0);
+}
+
+TEST_CASE("whole logits never exist, and none is computed twice") {
+  const int vocabulary = 1024, tokens = 64, rows = 8;
+  const BlockOptions options{.purpose = GENERATE(Purpose::train, Purpose::evaluate),
+                             .tensor = GENERATE(TensorAxis{}, TensorAxis{2, 1, true}),
+                             .keep = GENERATE(Keep::all, Keep::costly, Keep::inputs),
+                             .split_backward = GENERATE(false, true),
+                             .loss_rows = rows};
+  const auto blocks = compile(make_model({.vocab = vocabulary}), options);
+  const CompiledBlock& head = *blocks.back();
+  CHECK(count(head, "linear") == tokens / rows);
+  CHECK(count(head, Phase::forward, "linear_weight_gradient") ==
+        (options.purpose == Purpose::train ? tokens / rows : 0));
+  for (const Phase phase : kPhases) {
+    const std::int64_t logits = std::int64_t{tokens} * vocabulary / options.tensor.size * 4;
+    CHECK(bytes_of(head, phase, Slot::Kind::scratch) + bytes_of(head, phase, Slot::Kind::saved) <
+          logits / 2);
+  }
+}
+
+TEST_CASE("evaluation and sampling have no dropout and no backward pass") {
+  const Purpose purpose = GENERATE(Purpose::evaluate, Purpose::sample);
+  const auto blocks = compile(make_model({.dropout = 0.5}), {.purpose = purpose});
+  for (const auto& block : blocks) {
+    CHECK(names(*block, Phase::backward).empty());
+    CHECK(bytes_of(*block, Phase::forward, Slot::Kind::saved) == 0);
+    CHECK(count(*block, "dropout") == 0);
+  }
+  CHECK(routine(*blocks[kLayer], Phase::forward).steps[4].attributes.get<double>("rate") == 0);
+  CHECK(blocks.back()->outputs.size() == (purpose == Purpose::sample ? 1 : 0));
+}
+
+// The tracer that calls `Graph::add` knows the line, and puts it in front.
+TEST_CASE("a mistake of shape is refused as the op is added, with the shapes") {
+  const auto refusal = [](const auto& forward) { return message_of([&] { with_layer(forward); }); };
+  CHECK_THAT(
+      refusal([](Tracer& t, ValueId x) {
+        return t.apply(ops::linear, {t.norm("norm", x, false), t.weight("w", {8, 24}), kNone});
+      }),
+      mentions("[tokens, 32]") && mentions("24 features"));
+  CHECK_THAT(refusal([](Tracer& t, ValueId x) {
+               return t.apply(ops::add, {x, t.linear("up", x, 48, {})});
+             }),
+             mentions("[tokens, 32] and [tokens, 48]"));
+  CHECK_THAT(refusal([](Tracer& t, ValueId x) {
+               return t.apply(ops::embedding, {x, t.weight("table", {8, 32})});
+             }),
+             mentions("takes ids"));
+}
+
+TEST_CASE("a mistake of sharding names the author's line") {
+  const auto refusal = [](int ranks, const auto& forward) {
+    const Model model = with_layer(forward);
+    compile(model);
+    return message_of([&] { compile(model, {.tensor = {ranks}}); });
+  };
+  CHECK_THAT(refusal(4,
+                     [](Tracer& t, ValueId x) {
+                       return t.norm("norm", t.linear("k", x, 32, Split{Axis::rows, 2}), false);
+                     }),
+             mentions("model.py:2: norm on 4 tensor ranks") && mentions("2 heads"));
+  CHECK_THAT(refusal(4,
+                     [](Tracer& t, ValueId x) {
+                       return t.apply(ops::attention, {x, x, x},
+                                      {{"head_dim", 16}, {"scale", 1}, {"rate", 0}, {"site", 0}});
+                     }),
+             mentions("model.py:1: attention on 4 tensor ranks") && mentions("cannot be shared"));
+  CHECK_THAT(
+      refusal(
+          4,
+          [](Tracer& t, ValueId x) {
+            const ValueId table = t.graph().read({Slot::Kind::constant, 0}, {DType::f32, 64, 16});
+            return t.apply(
+                ops::rotary,
+                {t.linear("q", x, 32, Split{}), t.graph().read(BatchField::positions), table},
+                {{"inverse", false}});
+          }),
+      mentions("model.py:2: rotary on 4 tensor ranks") && mentions("given its heads"));
+}
+
+TEST_CASE("a model whose blocks do not join up is refused by the block's name") {
+  const Model model = with_layer([](Tracer& t, ValueId) { return t.weight("w", {4, 32}); });
+  CHECK_THAT(message_of([&] { check_model(model, 16); }), mentions("'layer' returns [4, 32]"));
+}
+
+}  // namespace sennit::test
