@@ -1,0 +1,71 @@
+"""Times `sennit train` on a workload."""
+
+import json
+import os
+import re
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from workloads import Workload
+
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_second: float
+    """Of the median step after the warm-up."""
+    peak_mib: float
+    """The resident memory of the largest process."""
+    planned: str = ""
+    """The fullest rank's arena, from the start-up summary."""
+
+
+def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
+    """One document, in Megatron's format."""
+    tokens = np.random.default_rng(0).integers(vocabulary, size=count, dtype="<i4")
+    prefix.with_suffix(".bin").write_bytes(tokens.tobytes())
+    index = struct.pack("<9sQBQQiqqq", b"MMIDIDX", 1, 4, 1, 2, count, 0, 0, 1)
+    prefix.with_suffix(".idx").write_bytes(index)
+
+
+def measure(w: Workload, ranks: int, overrides: list[str], steps: int = 4) -> Measurement:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_random_tokens(folder / "tokens", w.vocab, 64 * w.batch * w.seq)
+        keys = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
+        config = {
+            "run": {"dir": str(folder / "run"), "device": "cpu"},
+            "model": {"family": "llama" if w.llama else "gpt2", "dropout": 0}
+            | {key: getattr(w, key) for key in keys},
+            "data": {"train": str(folder / "tokens"), "seq_len": w.seq},
+            "train": {"steps": WARM_UP_STEPS + steps, "global_batch": w.batch},
+            "checkpoint": {"every": 0},
+        }
+        (folder / "run.yaml").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "sennit", "train", str(folder / "run.yaml"), *overrides]
+        with (folder / "output").open("w") as output:
+            job = subprocess.Popen([*command, "-n", str(ranks)], stdout=output, stderr=output)
+        _, job.returncode, usage = os.wait4(job.pid, 0)
+        said = (folder / "output").read_text()
+        if job.returncode:
+            sys.exit(f"the run failed:\n{said}")
+        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
+    rate = statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
+    planned = re.search(r"^memory +(\S+ \S+)", said, re.MULTILINE)
+    return Measurement(rate, usage.ru_maxrss / 1024, planned[1] if planned else "")
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
