@@ -1,0 +1,11 @@
+import pytest
+
+from harness import write_data
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """Works in a new folder that holds the token files `train` and `validation`."""
+    monkeypatch.chdir(tmp_path)
+    write_data()
+    return tmp_path

@@ -1,0 +1,164 @@
+"""What the end-to-end tests share: tiny data, a tiny config, and ways to start a job."""
+
+import importlib
+import json
+import os
+import struct
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+from sennit import _core, load_config
+
+ROOT = Path(__file__).parents[2]
+VOCAB, SEQ_LEN, BATCH = 101, 16, 8
+TINY = {
+    "run.dir": "run",
+    "run.threads": 1,
+    "model.family": "llama",
+    "model.layers": 4,
+    "model.hidden": 32,
+    "model.heads": 4,
+    "model.kv_heads": 2,
+    "model.ffn": 50,
+    "model.vocab": VOCAB,
+    "data.train": "train",
+    "data.seq_len": SEQ_LEN,
+    "train.global_batch": BATCH,
+    "train.steps": 6,
+    "optimizer.lr": 0.01,
+    "checkpoint.every": 0,
+}
+# For a run whose model is not a family and a shape.
+NO_MODEL = dict.fromkeys(key for key in TINY if key.startswith("model."))
+
+_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    # Probing for network hardware is most of a short job's time.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+_PATIENCE_SECONDS = 600
+
+
+def write_tokens(prefix, tokens):
+    """A token file of one document, which names no tokenizer."""
+    tokens = np.asarray(tokens, "<u2")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 1, 2)
+    Path(prefix).parent.mkdir(parents=True, exist_ok=True)
+    Path(f"{prefix}.idx").write_bytes(header + struct.pack("<iqqq", len(tokens), 0, 0, 1))
+    Path(f"{prefix}.bin").write_bytes(tokens.tobytes())
+
+
+def read_tokens(prefix):
+    return np.fromfile(f"{prefix}.bin", "<u2").astype(np.int64)
+
+
+def learnable_tokens(samples, seed):
+    """A walk through the vocabulary in steps of 1 to 3."""
+    return np.cumsum(np.random.default_rng(seed).integers(1, 4, samples * SEQ_LEN + 1)) % VOCAB
+
+
+def write_data():
+    """`train` is 100 samples and `validation` is 11, so that neither is whole batches."""
+    write_tokens("train", learnable_tokens(100, seed=1))
+    write_tokens("validation", learnable_tokens(11, seed=2))
+
+
+def _settings(changes):
+    merged = TINY.copy()
+    for change in changes:
+        merged |= change
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def tiny(*changes):
+    """The config TINY, with each mapping of `changes` laid over it. None removes a key."""
+    return load_config(None, _settings(changes))
+
+
+def write_config(*changes, path="run.yaml"):
+    """The same as a file, for the command line."""
+    sections = {}
+    for key, value in _settings(changes).items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    Path(path).write_text(json.dumps(sections, indent=1))
+    return path
+
+
+def metrics(run="run"):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def curve(run="run"):
+    """The metrics without their timings: what a second run has to repeat exactly."""
+    return [{k: v for k, v in line.items() if "second" not in k} for line in metrics(run)]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def start(*words, ranks=1, env=None, **options):
+    """Starts Python with these arguments, under mpirun if there are several ranks."""
+    command = [sys.executable, *words]
+    if ranks > 1:
+        launcher = ["mpirun", "-n", str(ranks), "--oversubscribe", "--bind-to", "none", "--quiet"]
+        command = launcher + command
+    env = os.environ | _MPI_SETTINGS | {"OPENBLAS_NUM_THREADS": "1"} | (env or {})
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=env, text=True, errors="replace", **streams | options)
+
+
+def finish(job, status=0):
+    """Waits for a job, which has to end with `status`, or with any if that is None."""
+    try:
+        out, err = job.communicate(timeout=_PATIENCE_SECONDS)
+    finally:
+        job.terminate()
+    assert status in (None, job.returncode), f"status {job.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(job.args, job.returncode, out, err)
+
+
+def run_python(*words, status=0, **options):
+    return finish(start(*words, **options), status)
+
+
+def run_sennit(*words, **options):
+    """The `sennit` command. Takes `ranks`, `status` and `env`."""
+    return run_python("-m", "sennit", *words, **options)
+
+
+def on_ranks(ranks, function, *arguments, **options):
+    """Calls a module's function on each rank of a new job, and lists what the ranks return.
+
+    Arguments and results travel as JSON. Starting costs far more than a tiny run, so give one job
+    many cases.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        call = [function.__module__, function.__name__, arguments]
+        Path(folder, "call").write_text(json.dumps(call))
+        run_python(__file__, folder, ranks=ranks, **options)
+        return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(ranks)]
+
+
+def _be_a_rank(folder):
+    try:
+        module, name, arguments = json.loads((folder / "call").read_text())
+        result = getattr(importlib.import_module(module), name)(*arguments)
+        (folder / str(_core.rank())).write_text(json.dumps(result, default=lambda x: x.tolist()))
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        _core.abort(1)
+
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]))
