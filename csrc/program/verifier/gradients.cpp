@@ -175,8 +175,8 @@ class Ledger {
     return sums;
   }
 
-  void write(const Operand& to, Sums sums) {
-    for (auto& [run, sum] : sums) sums_[to.buffer].assign(run, std::move(sum));
+  void write(const Operand& to, const Sums& sums) {
+    for (const auto& [run, sum] : sums) sums_[to.buffer].assign(run, sum);
   }
 
   void add(const Operand& a, const Operand& b, const Operand& to) {
@@ -224,7 +224,7 @@ class Ledger {
     } else {
       subject_.reject(index_, "sums gradients over ranks that do not share them");
     }
-    write(to, std::move(sums));
+    write(to, sums);
   }
 
   bool are_holders(const std::vector<int>& team, const Home& home) const {

@@ -45,8 +45,8 @@ std::string random_table(Dice& dice, int ranks, int stages, int micro_batches) {
   }
   const bool splits = dice.one_in(2);
   std::vector<std::string> lines(ranks);
-  std::vector<Action> ready;
-  for (int i = 0; i < micro_batches; ++i) ready.push_back({Phase::forward, 0, i});
+  std::vector<Action> ready(micro_batches);
+  for (int i = 0; i < micro_batches; ++i) ready[i] = {Phase::forward, 0, i};
   while (!ready.empty()) {
     const Action action = dice.among(ready);
     std::erase(ready, action);
