@@ -1,6 +1,9 @@
 #include "comm/world.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 
@@ -15,6 +18,7 @@ class SolitaryWorld final : public World {
   int size() const override { return 1; }
   int local_rank() const override { return 0; }
   int local_size() const override { return 1; }
+  std::string host(int /*rank*/) const override { return host_name(); }
 
   std::unique_ptr<Communicator> connect(std::span<const int> /*ranks*/) override {
     fail("internal error: a job of one rank has no teams to connect");
@@ -23,6 +27,16 @@ class SolitaryWorld final : public World {
   void sum(std::span<std::int64_t> /*values*/) override {}
   std::vector<std::string> gather(const std::string& text) override { return {text}; }
   std::string broadcast(const std::string& text, int /*root*/) override { return text; }
+
+  std::string exchange(std::string_view /*bytes*/, int to, int from) override {
+    expect(to == kNobody && from == kNobody, "a message has another rank at its far end");
+    return {};
+  }
+  void post(std::string /*text*/, int /*to*/) override {
+    fail("internal error: a job of one rank has nobody to post to");
+  }
+  std::optional<Note> collect() override { return std::nullopt; }
+  std::unique_ptr<World> open_channel() override { return std::make_unique<SolitaryWorld>(); }
 
   [[noreturn]] void abort(int status) override {
     std::fflush(nullptr);
@@ -51,6 +65,12 @@ std::string outcome_of(const std::function<void()>& work) {
 World& solitary_world() {
   static SolitaryWorld world;
   return world;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  expect(gethostname(name.data(), name.size() - 1) == 0, "this machine has a name");
+  return name.data();
 }
 
 void together(World& world, const std::function<void()>& work) {

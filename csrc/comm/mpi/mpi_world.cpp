@@ -3,11 +3,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <thread>
 
 #include "comm/mpi/launcher.h"
+#include "comm/mpi/mailbox.h"
 #include "comm/mpi/mpi_communicator.h"
 #include "comm/mpi/transport.h"
 #include "comm/world.h"
@@ -20,7 +23,6 @@ using namespace std::chrono_literals;
 
 /// How long a rank that exits with a failure waits for the others to exit too.
 constexpr auto kExitPatience = 5s;
-constexpr int kHostTag = 0;
 
 struct Place {
   int rank = 0, size = 0;
@@ -51,47 +53,49 @@ int largest_tag() {
   return *value;
 }
 
-std::vector<Peer> host_channel_peers(int size) {
-  std::vector<Peer> peers(size);
-  for (int rank = 0; rank < size; ++rank) peers[rank] = {rank, kHostTag};
-  return peers;
+[[noreturn]] void end_job(int status) {
+  std::fflush(nullptr);
+  MPI_Abort(MPI_COMM_WORLD, status);
+  std::_Exit(status);
 }
 
-class MpiWorld final : public World {
- public:
-  explicit MpiWorld(MPI_Comm comm)
-      : comm_(comm),
-        job_(place_in(comm)),
-        host_(place_on_host(comm)),
-        transport_(comm),
-        channel_(transport_, host_channel_peers(job_.size), job_.rank, {}),
-        last_tags_(job_.size, kHostTag) {}
+/// What a process's host channels share. Teams take the lower half of the tags, and they the upper.
+struct Job {
+  explicit Job(MPI_Comm comm)
+      : place(place_in(comm)), on_host(place_on_host(comm)), transport(comm) {}
 
-  int rank() const override { return job_.rank; }
-  int size() const override { return job_.size; }
-  int local_rank() const override { return host_.rank; }
-  int local_size() const override { return host_.size; }
+  int take_channel_tag() { return team_tags + 1 + channel_tags_taken++ % team_tags; }
 
-  std::unique_ptr<Communicator> connect(std::span<const int> ranks) override {
-    return connect(ranks, {});
+  Team make_team_of_all() {
+    const int tag = take_channel_tag();
+    std::vector<Peer> peers(place.size);
+    for (int rank = 0; rank < place.size; ++rank) peers[rank] = {rank, tag};
+    return {transport, std::move(peers), place.rank, {}};
   }
 
-  /// Any two ranks make the teams that they share in the same order, so by counting them they agree
-  /// on a tag without a message. An MPI communicator would take several rounds of spinning.
-  std::unique_ptr<Communicator> connect(std::span<const int> ranks, Chunking chunking) {
-    std::vector<int> sorted(ranks.begin(), ranks.end());
-    std::ranges::sort(sorted);
-    expect(sorted.size() >= 2 && sorted.front() >= 0 && sorted.back() < size() &&
-               std::ranges::adjacent_find(sorted) == sorted.end() &&
-               std::ranges::binary_search(sorted, rank()),
-           "a team is two or more distinct ranks of the job, with this one among them");
-    std::vector<Peer> members;
-    for (const int member : ranks) {
-      last_tags_[member] = last_tags_[member] % largest_tag_ + 1;
-      members.push_back({member, last_tags_[member]});
-    }
-    const auto self = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-    return make_mpi_communicator(Team(transport_, std::move(members), self, chunking));
+  const Place place, on_host;
+  const int team_tags = largest_tag() / 2;
+  Transport transport;
+  std::vector<std::string> hosts;
+  std::atomic<int> channel_tags_taken = 0;
+};
+
+class HostChannel : public World {
+ public:
+  explicit HostChannel(Job& job)
+      : job_(job),
+        channel_(job.make_team_of_all()),
+        pair_tag_(job.take_channel_tag()),
+        mailbox_(job.transport, job.take_channel_tag()) {}
+
+  int rank() const override { return job_.place.rank; }
+  int size() const override { return job_.place.size; }
+  int local_rank() const override { return job_.on_host.rank; }
+  int local_size() const override { return job_.on_host.size; }
+  std::string host(int rank) const override { return job_.hosts.at(rank); }
+
+  std::unique_ptr<Communicator> connect(std::span<const int> /*ranks*/) override {
+    fail("internal error: only the job's own world connects teams");
   }
 
   void sum(std::span<std::int64_t> values) override {
@@ -122,20 +126,86 @@ class MpiWorld final : public World {
     return shared;
   }
 
+  std::string exchange(std::string_view bytes, int to, int from) override {
+    for (const int peer : {to, from}) {
+      expect(peer >= kNobody && peer < size() && peer != rank(),
+             "a message has another rank at its far end");
+    }
+    const auto move = [&](const void* sent, std::int64_t sent_bytes, void* received,
+                          std::int64_t received_bytes) {
+      const std::int64_t piece = Chunking().piece_bytes;
+      std::array flows = {
+          to == kNobody ? Flow() : Flow::send(sent, sent_bytes, {to, pair_tag_}, piece),
+          from == kNobody ? Flow()
+                          : Flow::receive(received, received_bytes, {from, pair_tag_}, piece)};
+      job_.transport.complete(flows);
+    };
+    std::int64_t ours = std::ssize(bytes), theirs = 0;
+    move(&ours, sizeof ours, &theirs, sizeof theirs);
+    std::string received(theirs, '\0');
+    move(bytes.data(), ours, received.data(), theirs);
+    return received;
+  }
+
+  void post(std::string text, int to) override { mailbox_.post(std::move(text), to); }
+  std::optional<Note> collect() override { return mailbox_.collect(); }
+  std::vector<int> awaited() const override { return job_.transport.awaited(); }
+  std::unique_ptr<World> open_channel() override { return std::make_unique<HostChannel>(job_); }
+
   [[noreturn]] void abort(int status) override {
-    transport_.halt();
+    job_.transport.halt();
     end_job(status);
+  }
+
+ protected:
+  Job& job_;
+
+ private:
+  Team channel_;
+  int pair_tag_;
+  Mailbox mailbox_;
+};
+
+class MpiWorld final : public HostChannel {
+ public:
+  explicit MpiWorld(Job& job) : HostChannel(job), last_tags_(job.place.size, 0) {
+    std::string names;
+    for (const std::string& name : gather(host_name())) names += name + '\n';
+    std::istringstream lines(broadcast(names, 0));
+    for (std::string name; std::getline(lines, name);) job.hosts.push_back(name);
+  }
+
+  std::unique_ptr<Communicator> connect(std::span<const int> ranks) override {
+    return connect(ranks, {});
+  }
+
+  /// Any two ranks make the teams that they share in the same order, so by counting them they agree
+  /// on a tag without a message. An MPI communicator would take several rounds of spinning.
+  std::unique_ptr<Communicator> connect(std::span<const int> ranks, Chunking chunking) {
+    std::vector<int> sorted(ranks.begin(), ranks.end());
+    std::ranges::sort(sorted);
+    expect(sorted.size() >= 2 && sorted.front() >= 0 && sorted.back() < size() &&
+               std::ranges::adjacent_find(sorted) == sorted.end() &&
+               std::ranges::binary_search(sorted, rank()),
+           "a team is two or more distinct ranks of the job, with this one among them");
+    std::vector<Peer> members;
+    for (const int member : ranks) {
+      last_tags_[member] = last_tags_[member] % job_.team_tags + 1;
+      members.push_back({member, last_tags_[member]});
+    }
+    const auto self = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+    return make_mpi_communicator(Team(job_.transport, std::move(members), self, chunking));
   }
 
   /// MPI_Finalize waits for every rank. That lets rank 0 print a refusal before the launcher sees
   /// a failed rank, but a rank that failed alone would wait for ever, so that one ends the job.
   void leave(int status) {
     if (getpid() != process_) return;  // a forked child
-    transport_.halt();
+    job_.transport.halt();
     std::fflush(nullptr);
     const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
     MPI_Request barrier = MPI_REQUEST_NULL;
-    int everyone = 0, code = MPI_Ibarrier(comm_, &barrier);
+    int everyone = 0, code = MPI_Ibarrier(job_.transport.comm(), &barrier);
     while (code == MPI_SUCCESS && !everyone) {
       if (status != 0 && std::chrono::steady_clock::now() > deadline) end_job(status);
       std::this_thread::sleep_for(1ms);
@@ -146,18 +216,7 @@ class MpiWorld final : public World {
   }
 
  private:
-  [[noreturn]] static void end_job(int status) {
-    std::fflush(nullptr);
-    MPI_Abort(MPI_COMM_WORLD, status);
-    std::_Exit(status);
-  }
-
-  MPI_Comm comm_;
-  Place job_, host_;
   pid_t process_ = getpid();
-  Transport transport_;
-  Team channel_;
-  int largest_tag_ = largest_tag();
   std::vector<int> last_tags_;  ///< of the latest team shared with each rank
 };
 
@@ -175,15 +234,14 @@ MpiWorld& start_mpi(const Launch& launch) {
   if (threading < MPI_THREAD_SERIALIZED) {
     refuse(
         "MPI is running without thread support; use a build of it that has MPI_THREAD_SERIALIZED, "
-        "and "
-        "let Sennit start it");
+        "and let Sennit start it");
   }
   check_world_size(launch, place_in(MPI_COMM_WORLD).size);
 
   MPI_Comm comm = MPI_COMM_NULL;
   check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &comm), "make a communicator");
   check_mpi(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "return its errors");
-  auto* const world = new MpiWorld(comm);
+  auto* const world = new MpiWorld(*new Job(comm));
   if (!started_by_others) {
     // Unlike atexit, on_exit is told the status.
     const auto leave = [](int status, void* self) { static_cast<MpiWorld*>(self)->leave(status); };

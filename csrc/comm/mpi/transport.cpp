@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <set>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
@@ -177,6 +178,21 @@ void Transport::release_finished() {
     }
   }
 }
+
+std::vector<int> Transport::awaited() {
+  const auto right = borrow();  // flows change only under it
+  if (!right) return {};
+  const std::lock_guard lock(mutex_);
+  std::set<int> peers;
+  for (const Waiter* waiter = waiters_; waiter; waiter = waiter->next) {
+    for (const Flow& flow : waiter->flows) {
+      if (!flow.done()) peers.insert(flow.peer());
+    }
+  }
+  return {peers.begin(), peers.end()};
+}
+
+std::unique_lock<std::timed_mutex> Transport::borrow() { return {calling_, 200ms}; }
 
 void Transport::halt() {
   // A poller that is stuck inside MPI must not keep the job from ending.

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include "comm/mpi/team.h"
 #include "core/box.h"
@@ -33,6 +34,7 @@ class Flow {
   /// Whether a piece started or ended.
   bool advance(MPI_Comm comm);
   bool done() const { return ended_ == pieces_; }
+  int peer() const { return peer_.rank; }
   /// Withdraws the pieces in flight, as far as MPI can.
   void abandon();
 
@@ -63,6 +65,13 @@ class Transport {
 
   /// Blocks until all of `flows`, which move side by side, are done. Allocates nothing.
   void complete(std::span<Flow> flows);
+
+  /// The peers of the flows that are not done, in order.
+  std::vector<int> awaited();
+
+  /// Lends the right to call MPI, unless another thread keeps it for long.
+  std::unique_lock<std::timed_mutex> borrow();
+  MPI_Comm comm() const { return comm_; }
 
   /// Stops all polling for good, so that the calling thread may end the job.
   void halt();

@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <barrier>
+#include <condition_variable>
 #include <cstdlib>
+#include <deque>
+#include <map>
+#include <mutex>
 #include <thread>
 
 #include "core/random.h"
@@ -16,6 +20,12 @@ struct Meeting {
 
   std::barrier<> barrier;
   Strings texts;
+
+  std::mutex mutex;  ///< guards the rest
+  std::condition_variable changed;
+  std::map<std::pair<int, int>, std::deque<std::string>> messages;  ///< by sender and receiver
+  std::map<int, std::deque<Note>> notes;                            ///< by receiver
+  std::deque<std::unique_ptr<Meeting>> channels;
 };
 
 class ThreadWorld final : public World {
@@ -26,24 +36,57 @@ class ThreadWorld final : public World {
   int size() const override { return static_cast<int>(meeting_.texts.size()); }
   int local_rank() const override { return rank(); }
   int local_size() const override { return size(); }
+  std::string host(int) const override { return host_name(); }
   std::unique_ptr<Communicator> connect(std::span<const int>) override { fail("no teams here"); }
   [[noreturn]] void abort(int) override { std::abort(); }
 
   void sum(std::span<std::int64_t> values) override {
     for (std::int64_t& value : values) {
-      const Strings terms = exchange(std::to_string(value));
+      const Strings terms = share(std::to_string(value));
       value = 0;
       for (const std::string& term : terms) value += std::stoll(term);
     }
   }
   Strings gather(const std::string& text) override {
-    const Strings texts = exchange(text);
+    const Strings texts = share(text);
     return rank_ == 0 ? texts : Strings();
   }
-  std::string broadcast(const std::string& text, int root) override { return exchange(text)[root]; }
+  std::string broadcast(const std::string& text, int root) override { return share(text)[root]; }
+
+  std::string exchange(std::string_view bytes, int to, int from) override {
+    std::unique_lock lock(meeting_.mutex);
+    if (to != kNobody) meeting_.messages[{rank_, to}].emplace_back(bytes);
+    meeting_.changed.notify_all();
+    if (from == kNobody) return {};
+    std::deque<std::string>& queue = meeting_.messages[{from, rank_}];
+    meeting_.changed.wait(lock, [&] { return !queue.empty(); });
+    return take_first(queue);
+  }
+  void post(std::string text, int to) override {
+    const std::lock_guard lock(meeting_.mutex);
+    meeting_.notes[to].push_back({rank_, std::move(text)});
+  }
+  std::optional<Note> collect() override {
+    const std::lock_guard lock(meeting_.mutex);
+    if (meeting_.notes[rank_].empty()) return std::nullopt;
+    return take_first(meeting_.notes[rank_]);
+  }
+  std::unique_ptr<World> open_channel() override {
+    const std::lock_guard lock(meeting_.mutex);
+    auto& channels = meeting_.channels;
+    if (channels.size() == opened_) channels.push_back(std::make_unique<Meeting>(size()));
+    return std::make_unique<ThreadWorld>(*channels[opened_++], rank_);
+  }
 
  private:
-  Strings exchange(const std::string& text) {
+  template <class T>
+  static T take_first(std::deque<T>& queue) {
+    T first = std::move(queue.front());
+    queue.pop_front();
+    return first;
+  }
+
+  Strings share(const std::string& text) {
     meeting_.texts[rank_] = text;
     meeting_.barrier.arrive_and_wait();
     Strings texts = meeting_.texts;
@@ -53,6 +96,7 @@ class ThreadWorld final : public World {
 
   Meeting& meeting_;
   int rank_;
+  std::size_t opened_ = 0;
 };
 
 void fill(const RunRecord& record, const Piece& piece, std::int64_t first,

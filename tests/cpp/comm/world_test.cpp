@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <map>
+#include <thread>
 
 #include "catch.h"
 #include "comm/mpi/launcher.h"
@@ -79,6 +80,44 @@ TEST_CASE("the host channel sums, gathers and broadcasts", "[world]") {
   for (int root = 0; root < size; ++root) {
     CHECK((world.broadcast(text_of(world.rank()), root) == text_of(root)));
   }
+}
+
+TEST_CASE("a channel passes messages round a ring while the world is busy", "[world]") {
+  World& world = job_world();
+  const int rank = world.rank(), size = world.size();
+  CHECK(world.host(size - 1) == host_name());
+  if (size == 1) return;
+  const std::unique_ptr<World> channel = world.open_channel();
+  const int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+  std::string received, shared;
+  std::thread background([&] {
+    received = channel->exchange(text_of(rank), next, previous);
+    shared = channel->broadcast("behind", 1);
+  });
+  CHECK(world.broadcast("in front", 1) == "in front");
+  if (rank == 1) world.send(text_of(5), 0);
+  if (rank == 0) CHECK((world.receive(1) == text_of(5)));
+  background.join();
+  CHECK((received == text_of(previous)));
+  CHECK(shared == "behind");
+}
+
+TEST_CASE("notes arrive in order, and nobody waits for them", "[world]") {
+  const std::unique_ptr<World> channel = job_world().open_channel();
+  CHECK_FALSE(job_world().collect());
+  if (channel->rank() != 0) {
+    for (const char* text : {"", "second"}) channel->post(text, 0);
+  }
+  job_world().broadcast("", channel->size() - 1);
+  std::vector<std::string> heard(channel->size());
+  for (int due = channel->rank() == 0 ? 2 * (channel->size() - 1) : 0; due > 0;) {
+    if (const std::optional<Note> note = channel->collect()) {
+      heard[note->from] += note->text + ";";
+      --due;
+    }
+  }
+  if (channel->rank() == 0 && channel->size() > 1) CHECK(heard.back() == ";second;");
+  job_world().broadcast("", 0);
 }
 
 TEST_CASE("together, all ranks throw what the lowest failing rank threw", "[world]") {
