@@ -10,11 +10,6 @@
 namespace sennit::cpu {
 namespace {
 
-bool has_bf16(const std::vector<Tensor>& operands) {
-  return std::any_of(operands.begin(), operands.end(),
-                     [](const Tensor& tensor) { return tensor.dtype == DType::bf16; });
-}
-
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const Options& options) : local_ranks_(options.local_ranks) {
@@ -44,8 +39,7 @@ class CpuDevice final : public Device {
     if (found == kernels_.end()) fail("internal error: the CPU has no kernel '{}'", call.name);
     const Kernel& kernel = found->second;
     Binding binding(call, *context_);
-    const bool bf16 = has_bf16(call.inputs) || has_bf16(call.outputs);
-    Work work = bf16 ? kernel.bf16(binding) : kernel.fp32(binding);
+    Work work = binding.has_bf16() ? kernel.bf16(binding) : kernel.fp32(binding);
     binding.finish();
     return std::make_unique<HostOperation>([context = context_, work = std::move(work)] {
       context->team.lead();

@@ -5,9 +5,8 @@
 #include <string_view>
 
 #include "core/arithmetic.h"
-#include "device/cpu/matrix.h"
+#include "device/call_reader.h"
 #include "device/cpu/team.h"
-#include "device/device.h"
 
 // A kernel is a function that reads its operands from a `Binding` and returns the `Work` to do on
 // them, and a row in the table at the end of its file.
@@ -36,52 +35,9 @@ class Context {
 
 using Work = std::function<void(const Context&)>;
 
-constexpr std::int64_t kAny = -1;
-
-/// The size that an operand must have.
-struct Extent {
-  std::int64_t rows = kAny, cols = kAny;
-};
-
-template <class T>
-Extent like(const Matrix<T>& matrix) {
-  return {matrix.rows, matrix.cols};
-}
-
-/// Hands a kernel the operands of a call in their order, each checked against the contract.
-class Binding {
+class Binding : public CallReader {
  public:
-  Binding(const KernelCall& call, Context& context) : call_(call), context_(context) {}
-
-  template <class T>
-  Matrix<T> input(const char* name, Extent extent = {}) {
-    return take<T>(inputs_, name, extent, false);
-  }
-  template <class T>
-  Matrix<T> optional_input(const char* name, Extent extent) {
-    return take<T>(inputs_, name, extent, true);
-  }
-  template <class T>
-  Matrix<T> output(const char* name, Extent extent = {}) {
-    return take<T>(outputs_, name, extent, false);
-  }
-  template <class T>
-  Matrix<T> optional_output(const char* name, Extent extent) {
-    return take<T>(outputs_, name, extent, true);
-  }
-
-  /// For the few kernels whose operands differ in type.
-  DType next_input_type() const { return peek(inputs_).dtype; }
-  DType next_output_type() const { return peek(outputs_).dtype; }
-
-  template <class T = std::int64_t>
-  T attribute(std::string_view name) const {
-    return call_.attributes.get<T>(name);
-  }
-
-  void require(bool holds, const char* what) const;
-  /// Checks that the kernel took every operand.
-  void finish() const;
+  Binding(const KernelCall& call, Context& context) : CallReader(call), context_(context) {}
 
   const Team& team() const { return context_.team; }
 
@@ -91,26 +47,7 @@ class Binding {
   }
 
  private:
-  struct Operands {
-    std::span<const Tensor> all;
-    std::size_t taken = 0;
-  };
-
-  template <class T>
-  Matrix<T> take(Operands& operands, const char* name, Extent extent, bool optional) {
-    constexpr DType kType = std::is_same_v<T, float>      ? DType::f32
-                            : std::is_same_v<T, BFloat16> ? DType::bf16
-                            : std::is_same_v<T, double>   ? DType::f64
-                                                          : DType::i32;
-    const Tensor tensor = take(operands, name, kType, extent, optional);
-    return {static_cast<T*>(tensor.data), tensor.rows, tensor.cols, tensor.stride};
-  }
-  Tensor take(Operands& operands, const char* name, DType dtype, Extent extent, bool optional);
-  const Tensor& peek(const Operands& operands) const;
-
-  const KernelCall& call_;
   Context& context_;
-  Operands inputs_{call_.inputs}, outputs_{call_.outputs};
 };
 
 struct Kernel {
