@@ -23,9 +23,14 @@ sennit_library(storage USES core LINKS nlohmann_json::nlohmann_json xxHash::xxha
 sennit_library(data USES storage)
 sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json)
 sennit_library(runtime USES program data checkpoint
-  LINKS nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  LINKS nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 add_subdirectory(device/cpu)
+if(CUDALibraries_FOUND)
+  add_subdirectory(device/cuda)
+else()
+  add_custom_target(sennit_cuda)
+endif()
 if(SENNIT_PYTHON)
   add_subdirectory(bindings)
 endif()

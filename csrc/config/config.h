@@ -10,7 +10,7 @@
 // optional is a key that is `auto` or unset. schema.cpp declares each key's name, limits and help.
 namespace sennit {
 
-enum class DeviceKind : std::uint8_t { automatic, cpu };
+enum class DeviceKind : std::uint8_t { automatic, cpu, cuda };
 enum class Precision : std::uint8_t { automatic, fp32, bf16 };
 enum class Recompute : std::uint8_t { none, selective, full };
 enum class RateSchedule : std::uint8_t { constant, linear, cosine, wsd };
@@ -22,6 +22,7 @@ struct RunConfig {
   DeviceKind device = DeviceKind::automatic;
   Precision precision = Precision::automatic;
   std::optional<int> threads;
+  bool deterministic = false;
 };
 
 /// The model is built in Python, where each family has its own defaults.

@@ -36,11 +36,14 @@ std::vector<Field<RunConfig>> run_keys() {
       key("dir", &C::dir, Path{},
           "Holds the checkpoints and metrics. `runs/<config's name>` unless set; never inherited."),
       key("seed", &C::seed, kSeed, "Decides initial weights, dropout masks and sample order."),
-      key("device", &C::device, Choice{{"auto", "cpu"}}, "The back end."),
+      key("device", &C::device, Choice{{"auto", "cpu", "cuda"}},
+          "`auto` is `cuda` where there is an NVIDIA GPU, even one that cannot be used."),
       key("precision", &C::precision, Choice{{"auto", "fp32", "bf16"}},
-          "`bf16` keeps fp32 master weights. `auto` is `fp32` on a CPU."),
+          "`bf16` keeps fp32 master weights. `auto` is `bf16` on a GPU and `fp32` on a CPU."),
       key("threads", &C::threads, Optional{Integer{1, 4096}, "auto"},
           "For each rank. `auto` shares the usable cores among a machine's ranks."),
+      key("deterministic", &C::deterministic, Boolean{},
+          "The same bits in every run on a GPU too, with slower attention."),
   };
 }
 

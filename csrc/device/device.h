@@ -82,6 +82,12 @@ class Device {
   /// Chooses the kernel and reserves its workspace. Kernels share that workspace, so they all run
   /// on one stream; binding happens only while that stream is idle.
   virtual std::unique_ptr<Operation> bind(const KernelCall& call) = 0;
+
+  /// The same operation, under a name that a profiler shows, where the device has one.
+  virtual std::unique_ptr<Operation> label(std::unique_ptr<Operation> operation,
+                                           const std::string& /*text*/) {
+    return operation;
+  }
 };
 
 }  // namespace sennit

@@ -59,7 +59,9 @@ Executor::Executor(const Machine& machine, const Program& program) : program_(pr
     streams_.push_back(machine.lane(channel).stream.get());
   bound_.reserve(program.instructions.size());
   for (const Instruction& instruction : program.instructions) {
-    bound_.push_back({streams_[instruction.stream], bind(machine, program, instruction)});
+    const std::string label = program.describe(static_cast<int>(bound_.size()));
+    bound_.push_back({streams_[instruction.stream],
+                      machine.device().label(bind(machine, program, instruction), label)});
   }
   const auto observe = [&](int index) {
     if (!bound_[index].ended) bound_[index].ended = machine.device().make_event();
