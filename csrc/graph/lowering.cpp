@@ -98,19 +98,16 @@ Reference refer(Routine& routine, const Storage& storage, const Location& locati
 }
 
 void count_cost(Routine& routine, const Step& step) {
-  Shapes inputs;
-  for (const Reference& input : step.inputs) inputs.push_back(input.view.shape);
-  if (step.op->flops != nullptr) routine.flops += step.op->flops(inputs, step.attributes);
-  // A look-up touches one row of its table for each token, however large the table.
-  const bool sparse = step.attributes.has("first_id");
-  std::int64_t tokens = 0;
-  for (const auto* operands : {&step.inputs, &step.outputs}) {
-    for (const Reference& operand : *operands) {
-      const auto [dtype, rows, cols] = operand.view.shape;
-      if (tokens == 0) tokens = rows;
-      routine.bytes_moved += static_cast<double>((sparse ? tokens : rows) * cols * size_of(dtype));
-    }
+  Shapes in, out;
+  for (const Reference& input : step.inputs) in.push_back(input.view.shape);
+  for (const Reference& output : step.outputs) out.push_back(output.view.shape);
+  if (step.op->flops != nullptr) routine.flops += step.op->flops(in, step.attributes);
+  if (step.op->bytes != nullptr) {
+    routine.bytes_moved += step.op->bytes(in, out);
+    return;
   }
+  for (const Shape& shape : in) routine.bytes_moved += footprint(shape);
+  for (const Shape& shape : out) routine.bytes_moved += footprint(shape);
 }
 
 }  // namespace

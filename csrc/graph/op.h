@@ -18,6 +18,10 @@ class Sharder;
 using Shapes = std::vector<Shape>;
 constexpr bool present(const Shape& shape) { return shape.cols != 0; }
 
+constexpr double footprint(const Shape& shape) {
+  return static_cast<double>(shape.size() * size_of(shape.dtype));
+}
+
 /// Everything that the compiler knows of an op. Its kernel is the back end's row of the same name.
 struct Op {
   enum class Kind : std::uint8_t {
@@ -35,8 +39,10 @@ struct Op {
   void (*shard)(Sharder&) = nullptr;
   /// Emits the inputs' gradients. Without a rule, no gradient passes.
   void (*gradient)(Backward&) = nullptr;
-  /// Without a rule, the op costs the bytes of its operands alone.
+  /// Without a rule, the op costs the bytes that it moves, and is cheap to recompute.
   double (*flops)(const Shapes& in, const Attributes&) = nullptr;
+  /// Without a rule, it moves each of its operands once.
+  double (*bytes)(const Shapes& in, const Shapes& out) = nullptr;
 
   /// The input whose memory the first output may take.
   int overwrites = -1;

@@ -35,6 +35,7 @@ const Op embedding_gradient = {
     .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
       return {{DType::f32, a.get("ids"), in[0].cols}};
     },
+    .bytes = [](const Shapes& in, const Shapes&) { return 3 * footprint(in[0]); },
     .adds_from = 0,
 };
 
@@ -118,6 +119,8 @@ const Op embedding = {
           const Attributes a = b.attributes().with("ids", b.graph.shape(b.x(1)).rows);
           b.give(1, b.graph.apply(embedding_gradient, {b.dy(), b.x(0)}, a));
         },
+    // One row of the table for each token, however large the table.
+    .bytes = [](const Shapes&, const Shapes& out) { return 2 * footprint(out[0]); },
 };
 
 }  // namespace sennit::ops
