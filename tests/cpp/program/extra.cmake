@@ -1,0 +1,1 @@
+target_compile_definitions(test_program PRIVATE SENNIT_CONFIGS="${PROJECT_SOURCE_DIR}/configs")
