@@ -1,0 +1,145 @@
+#include "comm/nccl/nccl_communicator.h"
+
+#include <array>
+
+#include "comm/nccl/session.h"
+#include "comm/scratch.h"
+#include "core/box.h"
+#include "device/cuda/cuda_device.h"
+#include "device/cuda/kernel.h"
+#include "device/cuda/streams.h"
+
+namespace sennit::cuda {
+namespace {
+
+ncclDataType_t type_of(DType dtype) {
+  constexpr ncclDataType_t kTypes[] = {ncclFloat32, ncclBfloat16, ncclFloat64, ncclInt32};
+  return kTypes[static_cast<int>(dtype)];
+}
+
+template <class T>
+Matrix<T> flat(const void* data, std::int64_t count) {
+  return {static_cast<T*>(const_cast<void*>(data)), 1, count, count};
+}
+
+class QueuedOperation final : public Operation {
+ public:
+  explicit QueuedOperation(Work work) : work_(std::move(work)) {}
+  void enqueue(Stream& stream) override { work_({handle_of(stream)}); }
+
+ private:
+  Work work_;
+};
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(Device& device, Communicator& host, int self, int size)
+      : scratch_(device, Tier::device), session_(monitor_of(device)), self_(self), size_(size) {
+    session_.join(host, self, size);
+    warm_up(device);
+  }
+
+  Transfer all_gather(const void* part, void* whole, std::int64_t count, DType dtype) override {
+    return queued(issuing("gather", [=](ncclComm_t team, cudaStream_t stream) {
+      return ncclAllGather(part, whole, count, type_of(dtype), team, stream);
+    }));
+  }
+
+  Transfer reduce_scatter(const void* whole, void* part, std::int64_t count, DType dtype) override {
+    return sum(ncclReduceScatter, whole, size_ * count, part, {self_ * count, (self_ + 1) * count},
+               dtype);
+  }
+
+  Transfer all_reduce(const void* from, void* to, std::int64_t count, DType dtype) override {
+    return sum(ncclAllReduce, from, count, to, {0, count}, dtype);
+  }
+
+  Transfer send(const void* from, std::int64_t count, DType dtype, int peer) override {
+    check_peer(peer);
+    return queued(issuing("send", [=](ncclComm_t team, cudaStream_t stream) {
+      return ncclSend(from, count, type_of(dtype), peer, team, stream);
+    }));
+  }
+
+  Transfer receive(void* to, std::int64_t count, DType dtype, int peer) override {
+    check_peer(peer);
+    return queued(issuing("receive", [=](ncclComm_t team, cudaStream_t stream) {
+      return ncclRecv(to, count, type_of(dtype), peer, team, stream);
+    }));
+  }
+
+ private:
+  static Transfer queued(Work work) { return std::make_unique<QueuedOperation>(std::move(work)); }
+
+  template <class Call>
+  Work issuing(const char* action, Call call) {
+    return [=, this](const Queue& queue) {
+      session_.issue(action, [&](ncclComm_t team) { return call(team, queue.stream); });
+    };
+  }
+
+  /// Sums `count` elements, of which this member keeps `kept`.
+  Transfer sum(decltype(&ncclAllReduce) reduce, const void* from, std::int64_t count, void* to,
+               Range kept, DType dtype) {
+    const auto reducing = [&](const void* terms, void* sums, DType type) {
+      return issuing("sum", [=](ncclComm_t team, cudaStream_t stream) {
+        return reduce(terms, sums, kept.size(), type_of(type), ncclSum, team, stream);
+      });
+    };
+    // NCCL rounds a bf16 sum at every hop, which is once if there are two members.
+    if (dtype != DType::bf16 || size_ == 2) return queued(reducing(from, to, dtype));
+    const std::shared_ptr<std::byte> memory = scratch_.take(count * size_of(DType::f32));
+    const Matrix<float> terms = flat<float>(memory.get(), count);
+    const Matrix<float> sums = terms.block(0, kept.begin, 1, kept.size());
+    const std::array steps{convert(flat<BFloat16>(from, count), terms),
+                           reducing(terms.data, sums.data, DType::f32),
+                           convert(sums, flat<BFloat16>(to, kept.size()))};
+    return queued([memory, steps](const Queue& queue) {
+      for (const Work& step : steps) step(queue);
+    });
+  }
+
+  /// Connections cost memory, so only the teams that are links have them made in advance.
+  void check_peer(int peer) const {
+    expect(size_ == 2 && peer == 1 - self_, "a transfer's peer is the other member of a pair");
+  }
+
+  /// NCCL connects at first use, which blocks the host and allocates. A step must do neither. Small
+  /// and large messages take different routes.
+  void warm_up(Device& device) {
+    constexpr std::int64_t kLarge = kMiB;
+    const Memory memory = device.allocate(Tier::device, (kLarge + size_) * size_of(DType::f32));
+    auto* const whole = reinterpret_cast<float*>(memory.get());
+    const std::unique_ptr<Stream> stream = device.make_stream();
+    for (const std::int64_t count : {std::int64_t{1}, ceil_div(kLarge, size_)}) {
+      float* const part = whole + self_ * count;
+      all_gather(part, whole, count, DType::f32)->enqueue(*stream);
+      reduce_scatter(whole, part, count, DType::f32)->enqueue(*stream);
+      all_reduce(whole, whole, size_ * count, DType::f32)->enqueue(*stream);
+      for (int sender = 0; size_ == 2 && sender < 2; ++sender) {
+        (sender == self_ ? send(whole, count, DType::f32, 1 - self_)
+                         : receive(whole, count, DType::f32, sender))
+            ->enqueue(*stream);
+      }
+    }
+    stream->synchronize();
+  }
+
+  Scratch scratch_;  ///< freed after the session has ended, since freeing waits for the GPU
+  Session session_;
+  int self_, size_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> connect_nccl(Device& device, Communicator& host, int self, int size) {
+  return std::make_unique<NcclCommunicator>(device, host, self, size);
+}
+
+std::string nccl_version() {
+  int version = 0;
+  ncclGetVersion(&version);
+  return fmt::format("{}.{}", version / 10000, version / 100 % 100);
+}
+
+}  // namespace sennit::cuda

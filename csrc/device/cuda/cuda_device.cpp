@@ -1,0 +1,186 @@
+#include "device/cuda/cuda_device.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <unordered_map>
+
+#include "core/text.h"
+#include "device/cuda/blas.h"
+#include "device/cuda/fused_attention.h"
+#include "device/cuda/kernel.h"
+#include "device/cuda/streams.h"
+
+namespace sennit::cuda {
+namespace {
+
+constexpr int kOldestArchitecture = 80;
+/// Kept back from the arena for workspaces, and for the code that libraries load at first use.
+constexpr std::int64_t kHeadroom = 512 * kMiB;
+
+std::string format_version(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+cudaDeviceProp properties_of(int gpu) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, gpu), "describe the GPU");
+  return properties;
+}
+
+int architecture_of(const cudaDeviceProp& gpu) { return 10 * gpu.major + gpu.minor; }
+
+cudaDeviceProp select(int gpu) {
+  const cudaDeviceProp properties = properties_of(gpu);
+  if (architecture_of(properties) < kOldestArchitecture) {
+    refuse("the {} is sm_{}, and Sennit needs sm_{} (Ampere) or later", properties.name,
+           architecture_of(properties), kOldestArchitecture);
+  }
+  check(cudaSetDevice(gpu), "open the GPU");
+  return properties;
+}
+
+void require_on_device(const KernelCall& call, const Tensor& operand) {
+  if (!operand || operand.size() == 0) return;
+  cudaPointerAttributes memory{};
+  check(cudaPointerGetAttributes(&memory, operand.data), "tell where an operand lies");
+  if (memory.type != cudaMemoryTypeDevice) {
+    fail("internal error: the kernel '{}' has an operand in host memory", call.name);
+  }
+}
+
+/// What the kernels of one device share.
+struct Context {
+  Context(int architecture, bool deterministic)
+      : blas(architecture), attention(architecture, deterministic) {}
+
+  Workspace workspace;
+  Blas blas;
+  FusedAttention attention;
+};
+
+class KernelOperation final : public Operation {
+ public:
+  KernelOperation(std::shared_ptr<Context> context, Work work)
+      : context_(std::move(context)), work_(std::move(work)) {}
+
+  void enqueue(Stream& stream) override { work_({handle_of(stream), context_->workspace.data()}); }
+
+ private:
+  std::shared_ptr<Context> context_;
+  Work work_;
+};
+
+class NvtxOperation final : public Operation {
+ public:
+  NvtxOperation(std::unique_ptr<Operation> operation, std::string label)
+      : operation_(std::move(operation)), label_(std::move(label)) {}
+
+  void enqueue(Stream& stream) override {
+    struct Range {
+      explicit Range(const char* label) { nvtxRangePushA(label); }
+      ~Range() { nvtxRangePop(); }
+    };
+    const Range range(label_.c_str());
+    operation_->enqueue(stream);
+  }
+
+ private:
+  std::unique_ptr<Operation> operation_;
+  std::string label_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const Options& options)
+      : options_(options),
+        gpu_(select(options.gpu)),
+        monitor_(std::make_shared<Monitor>(options.patience)),
+        context_(std::make_shared<Context>(architecture_of(gpu_), options.deterministic)) {
+    for (const auto table : {attention_kernels, elementwise_kernels, linear_kernels, loss_kernels,
+                             norm_kernels, optimizer_kernels, token_kernels}) {
+      for (const Kernel& kernel : table()) kernels_.emplace(kernel.name, kernel);
+    }
+  }
+
+  const std::shared_ptr<Monitor>& monitor() const { return monitor_; }
+
+  std::string description() const override {
+    std::string text = fmt::format("{} (GPU {}, sm_{}, {}), CUDA {}", gpu_.name, options_.gpu,
+                                   architecture_of(gpu_), format_bytes(gpu_.totalGlobalMem),
+                                   format_version(CUDART_VERSION));
+    if (!options_.transfers.empty()) text += "; " + options_.transfers;
+    for (const std::string& choice : context_->attention.choices()) text += "; " + choice;
+    return text;
+  }
+
+  std::int64_t available(Tier tier) const override {
+    if (tier == Tier::host) return options_.host_bytes;
+    std::size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "measure the GPU's free memory");
+    return std::max<std::int64_t>(
+        0, static_cast<std::int64_t>(free) / options_.sharers - kHeadroom - options_.kept_bytes);
+  }
+
+  Memory allocate(Tier tier, std::int64_t bytes) override { return cuda::allocate(tier, bytes); }
+
+  std::unique_ptr<Stream> make_stream() override { return cuda::make_stream(monitor_); }
+  std::unique_ptr<Event> make_event() override { return cuda::make_event(monitor_); }
+
+  std::unique_ptr<Operation> bind(const KernelCall& call) override {
+    const auto found = kernels_.find(call.name);
+    if (found == kernels_.end()) fail("internal error: CUDA has no kernel '{}'", call.name);
+    for (const Tensor& operand : call.inputs) require_on_device(call, operand);
+    for (const Tensor& operand : call.outputs) require_on_device(call, operand);
+    Binding binding(call, context_->workspace, context_->blas, context_->attention);
+    Work work = binding.has_bf16() ? found->second.bf16(binding) : found->second.fp32(binding);
+    binding.finish();
+    return std::make_unique<KernelOperation>(context_, std::move(work));
+  }
+
+  std::unique_ptr<Operation> label(std::unique_ptr<Operation> operation,
+                                   const std::string& text) override {
+    return std::make_unique<NvtxOperation>(std::move(operation), text);
+  }
+
+ private:
+  Options options_;
+  cudaDeviceProp gpu_;
+  std::shared_ptr<Monitor> monitor_;
+  std::shared_ptr<Context> context_;
+  std::unordered_map<std::string_view, Kernel> kernels_;
+};
+
+}  // namespace
+
+std::vector<Gpu> find_gpus() {
+  int count = 0;  // a failure leaves it unwritten
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0) refuse("no NVIDIA driver is installed");
+    refuse(
+        "the NVIDIA driver is for CUDA {}, and Sennit was built with {}; update the driver, or "
+        "build with an older CUDA_HOME",
+        format_version(driver), format_version(CUDART_VERSION));
+  }
+  if (status != cudaSuccess) refuse("CUDA reports: {}", cudaGetErrorString(status));
+  std::vector<Gpu> gpus;
+  for (int gpu = 0; gpu < count; ++gpu) {
+    const cudaDeviceProp properties = properties_of(gpu);
+    std::string uuid;
+    for (const unsigned char byte : properties.uuid.bytes) uuid += fmt::format("{:02x}", byte);
+    gpus.push_back({properties.name, uuid});
+  }
+  return gpus;
+}
+
+std::unique_ptr<Device> make_device(const Options& options) {
+  return std::make_unique<CudaDevice>(options);
+}
+
+std::shared_ptr<Monitor> monitor_of(Device& device) {
+  return dynamic_cast<CudaDevice&>(device).monitor();
+}
+
+}  // namespace sennit::cuda

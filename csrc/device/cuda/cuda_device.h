@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device/cuda/gpu.h"
+#include "device/cuda/monitor.h"
+#include "device/device.h"
+
+namespace sennit::cuda {
+
+/// Those that this process sees. Refuses, with the reason, if there are none.
+std::vector<Gpu> find_gpus();
+
+/// The calling thread is the one that issues the device's work. A process uses one GPU.
+std::unique_ptr<Device> make_device(const Options& options);
+
+/// `device` is one of `make_device`.
+std::shared_ptr<Monitor> monitor_of(Device& device);
+
+}  // namespace sennit::cuda

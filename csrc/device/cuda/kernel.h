@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string_view>
+
+#include "core/arithmetic.h"
+#include "device/call_reader.h"
+#include "device/cuda/api.h"
+
+// A kernel is a function that reads its operands from a `Binding` and returns the `Work` that
+// queues it, and a row in the table at the end of its file.
+namespace sennit::cuda {
+
+class Blas;
+class FusedAttention;
+
+/// Where work goes. The workspace holds whatever the last kernel left.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  std::byte* workspace = nullptr;
+};
+
+using Work = std::function<void(const Queue&)>;
+
+class Binding : public CallReader {
+ public:
+  Binding(const KernelCall& call, Workspace& workspace, Blas& blas, FusedAttention& attention)
+      : CallReader(call), blas(blas), attention(attention), workspace_(workspace) {}
+
+  void reserve(std::int64_t bytes) { workspace_.reserve(bytes); }
+
+  Blas& blas;
+  FusedAttention& attention;
+
+ private:
+  Workspace& workspace_;
+};
+
+struct Kernel {
+  std::string_view name;
+  Work (*fp32)(Binding&);
+  Work (*bf16)(Binding&);  ///< taken when any operand is bf16
+};
+
+std::span<const Kernel> attention_kernels();
+std::span<const Kernel> elementwise_kernels();
+std::span<const Kernel> linear_kernels();
+std::span<const Kernel> loss_kernels();
+std::span<const Kernel> norm_kernels();
+std::span<const Kernel> optimizer_kernels();
+std::span<const Kernel> token_kernels();
+
+/// The `copy` and `fill` kernels, for use within other operations. They need no workspace.
+template <class From, class To>
+Work convert(Matrix<From> x, Matrix<To> y);
+template <class T>
+Work fill(Matrix<T> y, double value);
+
+}  // namespace sennit::cuda

@@ -1,0 +1,286 @@
+// Causal attention. cuDNN takes the calls that it can; the kernels here take any type, size and
+// dropout, a tile of scores at a time, and are deterministic because each output has one owner.
+#include "device/cuda/fused_attention.h"
+#include "device/cuda/kernels/tile.cuh"
+
+namespace sennit::cuda {
+namespace {
+
+/// A block sums this many tiles of a head's output features. A wider head takes several blocks,
+/// which each compute the scores.
+constexpr int kStripTiles = 2, kStrip = kStripTiles * kTile;
+
+/// A block's share of an output: 64 positions from `first`, and a strip of features from `col`.
+struct Task {
+  int sequence, head, first, col;
+};
+
+/// A block's running sums.
+struct Strip {
+  template <class T>
+  __device__ void add(Factors& factors, const Patch& weights, const Matrix<T>& b, int col) {
+#pragma unroll
+    for (int t = 0; t < kStripTiles; ++t) {
+      if (col + t * kTile < b.cols) factors.add_weighted(tiles[t], weights, b, col + t * kTile);
+    }
+  }
+
+  __device__ void scale_rows(const float (&factors)[kPatch]) {
+#pragma unroll
+    for (Patch& tile : tiles) for_patch([&](int i, int j) { tile[i][j] *= factors[i]; });
+  }
+
+  template <class T>
+  __device__ void write(const Matrix<T>& to, int col) const {
+#pragma unroll
+    for (int t = 0; t < kStripTiles; ++t) store(to, col + t * kTile, tiles[t]);
+  }
+
+  Patch tiles[kStripTiles];
+};
+
+template <class T>
+struct Problem {
+  Problem(Binding& call, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<std::int32_t> key)
+      : q(q), k(k), v(v), mask(call, key) {
+    length = call.attribute<int>("seq_len");
+    dim = call.attribute<int>("head_dim");
+    call.require(length > 0 && q.rows % length == 0, "whole sequences");
+    call.require(dim > 0 && q.cols % dim == 0 && k.cols % dim == 0, "whole heads");
+    call.require(k.cols > 0 && q.cols % k.cols == 0, "equally many query heads for each KV head");
+    sequences = static_cast<int>(q.rows / length);
+    heads = static_cast<int>(q.cols / dim);
+    group = static_cast<int>(q.cols / k.cols);
+    tiles = static_cast<int>(ceil_div(length, kTile));
+    strips = static_cast<int>(ceil_div(dim, kStrip));
+    scale = call.attribute<float>("scale");
+    first_row = call.attribute("first_row");
+    first_head = call.attribute("first_head");
+  }
+
+  /// `rest` follow q, k and v in the order of `AttentionShape`.
+  Work bind_fused(Binding& call, Matrix<float> statistics, std::vector<Matrix<T>> rest) const {
+    FusedAttention::Call fused{
+        {sequences, length, heads, heads / group, dim, scale}, kTypeOf<T>, mask.drops()};
+    fused.statistics = statistics;
+    rest.insert(rest.begin(), {q, k, v});
+    for (const Matrix<T>& matrix : rest) {
+      fused.shape.strides.push_back(matrix.stride);
+      fused.matrices.push_back(matrix.data);
+    }
+    return call.attention.bind(call, fused);
+  }
+
+  /// For an output of `count` heads.
+  int64_t blocks(int count) const { return int64_t{sequences} * count * tiles * strips; }
+  __device__ Task task(int count) const {
+    const int tile = blockIdx.x / strips, head = tile / tiles;
+    return {head / count, head % count, tile % tiles * kTile,
+            static_cast<int>(blockIdx.x % strips) * kStrip};
+  }
+
+  /// One head of one sequence, from `position` on.
+  __device__ Matrix<T> from(const Matrix<T>& all, int sequence, int head, int position) const {
+    return all.block(int64_t{sequence} * length + position, head * dim, length - position, dim);
+  }
+
+  /// A query's element of a matrix with a number for each, by sequence, head and position.
+  __device__ float& of_query(const Matrix<float>& all, int sequence, int head, int query) const {
+    const int64_t index = (int64_t{sequence} * heads + head) * length + query;
+    return all.stride == heads ? all.data[index] : all[index / heads][index % heads];
+  }
+
+  __device__ random::Key mask_key(int sequence, int head, int query) const {
+    return random::fold(random::fold(mask.site_key(), first_head + head),
+                        first_row + int64_t{sequence} * length + query);
+  }
+
+  Matrix<T> q, k, v;
+  Dropout mask;
+  int length, dim, sequences, heads, group, tiles, strips;
+  float scale;
+  int64_t first_row, first_head;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    attend(Problem<T> p, Matrix<T> o, Matrix<float> statistics) {
+  __shared__ Factors factors;
+  const Task task = p.task(p.heads);
+  const int query = task.first + patch_row(), kv_head = task.head / p.group;
+  Strip sums{};
+  float peak[kPatch] = {kLowest, kLowest, kLowest, kLowest}, total[kPatch] = {}, rescale[kPatch];
+  for (int first_key = 0; first_key <= task.first; first_key += kTile) {
+    const int key = first_key + patch_col();
+    Patch scores{};
+    factors.add_dots(scores, p.from(p.q, task.sequence, task.head, task.first),
+                     p.from(p.k, task.sequence, kv_head, first_key));
+#pragma unroll
+    for (int i = 0; i < kPatch; ++i) {
+      float highest = peak[i];
+#pragma unroll
+      for (int j = 0; j < kPatch; ++j) {
+        scores[i][j] = key + j <= query + i ? scores[i][j] * p.scale : -INFINITY;
+        highest = fmaxf(highest, scores[i][j]);
+      }
+      highest = join_lanes<kLanesInRow>(highest, Larger{});
+      rescale[i] = expf(peak[i] - highest);
+      peak[i] = highest;
+      total[i] *= rescale[i];
+      const random::Key mask_key = p.mask_key(task.sequence, task.head, query + i);
+#pragma unroll
+      for (int j = 0; j < kPatch; ++j) {
+        const float weight = expf(scores[i][j] - highest);
+        total[i] += weight;
+        scores[i][j] = weight * p.mask.factor(mask_key, key + j);
+      }
+    }
+    sums.scale_rows(rescale);
+    sums.add(factors, scores, p.from(p.v, task.sequence, kv_head, first_key), task.col);
+  }
+#pragma unroll
+  for (int i = 0; i < kPatch; ++i) {
+    const float sum = join_lanes<kLanesInRow>(total[i], Plus{});
+    rescale[i] = 1 / sum;
+    if (task.col + patch_col() == 0 && query + i < p.length) {
+      p.of_query(statistics, task.sequence, task.head, query + i) = peak[i] + logf(sum);
+    }
+  }
+  sums.scale_rows(rescale);
+  sums.write(p.from(o, task.sequence, task.head, task.first), task.col);
+}
+
+template <class T>
+Work attention(Binding& call) {
+  const auto q = call.input<T>("q");
+  const auto k = call.input<T>("k", {q.rows, kAny});
+  const auto v = call.input<T>("v", like(k));
+  const Problem<T> p(call, q, k, v, call.optional_input<std::int32_t>("key", {1, 2}));
+  const auto o = call.output<T>("o", like(q));
+  const auto statistics = call.output<float>("statistics", {q.rows, p.heads});
+  if (Work fused = p.bind_fused(call, statistics, {o})) return fused;
+  return [=](const Queue& queue) { launch(queue, p.blocks(p.heads), attend<T>, p, o, statistics); };
+}
+
+template <class T>
+struct Gradients {
+  Matrix<T> dout, dq, dk, dv;
+  Matrix<float> statistics;
+  Matrix<float> deltas;  ///< for each query, the dot product of `o` and its gradient
+};
+
+/// A warp for each row and head.
+template <class T>
+__global__ void __launch_bounds__(kThreads) find_deltas(Problem<T> p, Matrix<T> o, Gradients<T> g) {
+  const int64_t row = warp_index() / p.heads;
+  const int head = warp_index() % p.heads;
+  if (row >= o.rows) return;
+  float sum = 0;
+  for (int col = head * p.dim + lane_index(); col < (head + 1) * p.dim; col += kWarp) {
+    sum += to_float(o[row][col]) * to_float(g.dout[row][col]);
+  }
+  sum = join_lanes(sum, Plus{});
+  if (lane_index() == 0) p.of_query(g.deltas, row / p.length, head, row % p.length) = sum;
+}
+
+/// One tile's weights, as dropout left them, and the gradients of its dot products.
+struct Recomputed {
+  Patch weights, slopes;
+};
+
+/// The tile's rows are the queries, or with `kByKey` the keys.
+template <bool kByKey, class T>
+__device__ Recomputed recompute(Factors& factors, const Problem<T>& p, const Gradients<T>& g,
+                                int sequence, int head, int first_query, int first_key) {
+  const auto add_dots = [&](Patch& sum, const Matrix<T>& of_queries, const Matrix<T>& of_keys) {
+    const Matrix<T> a = p.from(of_queries, sequence, head, first_query);
+    const Matrix<T> b = p.from(of_keys, sequence, head / p.group, first_key);
+    factors.add_dots(sum, kByKey ? b : a, kByKey ? a : b);
+  };
+  Recomputed tile{};
+  add_dots(tile.weights, p.q, p.k);
+  add_dots(tile.slopes, g.dout, p.v);
+#pragma unroll
+  for (int a = 0; a < kPatch; ++a) {
+    const int query = first_query + (kByKey ? patch_col() : patch_row()) + a;
+    const bool exists = query < p.length;
+    const float offset = exists ? p.of_query(g.statistics, sequence, head, query) : 0;
+    const float delta = exists ? p.of_query(g.deltas, sequence, head, query) : 0;
+    const random::Key mask_key = p.mask_key(sequence, head, query);
+#pragma unroll
+    for (int b = 0; b < kPatch; ++b) {
+      const int key = first_key + (kByKey ? patch_row() : patch_col()) + b;
+      float& weight = kByKey ? tile.weights[b][a] : tile.weights[a][b];
+      float& slope = kByKey ? tile.slopes[b][a] : tile.slopes[a][b];
+      const float probability = expf(weight * p.scale - offset);
+      const float kept = p.mask.factor(mask_key, key);
+      const bool seen = exists && key <= query;
+      weight = seen ? probability * kept : 0;
+      slope = seen ? p.scale * probability * (slope * kept - delta) : 0;
+    }
+  }
+  return tile;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) query_gradients(Problem<T> p, Gradients<T> g) {
+  __shared__ Factors factors;
+  const Task task = p.task(p.heads);
+  Strip dq{};
+  for (int key = 0; key <= task.first; key += kTile) {
+    const auto tile = recompute<false>(factors, p, g, task.sequence, task.head, task.first, key);
+    dq.add(factors, tile.slopes, p.from(p.k, task.sequence, task.head / p.group, key), task.col);
+  }
+  dq.write(p.from(g.dq, task.sequence, task.head, task.first), task.col);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) key_gradients(Problem<T> p, Gradients<T> g) {
+  __shared__ Factors factors;
+  const Task task = p.task(p.heads / p.group);
+  Strip dk{}, dv{};
+  for (int head = task.head * p.group; head < (task.head + 1) * p.group; ++head) {
+    for (int query = task.first; query < p.length; query += kTile) {
+      const auto tile = recompute<true>(factors, p, g, task.sequence, head, query, task.first);
+      dk.add(factors, tile.slopes, p.from(p.q, task.sequence, head, query), task.col);
+      dv.add(factors, tile.weights, p.from(g.dout, task.sequence, head, query), task.col);
+    }
+  }
+  dk.write(p.from(g.dk, task.sequence, task.head, task.first), task.col);
+  dv.write(p.from(g.dv, task.sequence, task.head, task.first), task.col);
+}
+
+template <class T>
+Work attention_backward(Binding& call) {
+  const auto dout = call.input<T>("do");
+  const auto q = call.input<T>("q", like(dout));
+  const auto k = call.input<T>("k", {q.rows, kAny});
+  const auto v = call.input<T>("v", like(k));
+  const auto o = call.input<T>("o", like(q));
+  const auto statistics = call.input<float>("statistics", {q.rows, kAny});
+  const Problem<T> p(call, q, k, v, call.optional_input<std::int32_t>("key", {1, 2}));
+  call.require(statistics.cols == p.heads, "a column of 'statistics' for each head");
+  const auto dq = call.output<T>("dq", like(q));
+  const auto dk = call.output<T>("dk", like(k));
+  const auto dv = call.output<T>("dv", like(k));
+  if (Work fused = p.bind_fused(call, statistics, {o, dout, dq, dk, dv})) return fused;
+  call.reserve(statistics.size() * sizeof(float));
+  return [=](const Queue& queue) {
+    const Matrix<float> deltas{reinterpret_cast<float*>(queue.workspace), q.rows, p.heads, p.heads};
+    const Gradients<T> g{dout, dq, dk, dv, statistics, deltas};
+    launch(queue, ceil_div(deltas.size(), kWarps), find_deltas<T>, p, o, g);
+    launch(queue, p.blocks(p.heads), query_gradients<T>, p, g);
+    launch(queue, p.blocks(p.heads / p.group), key_gradients<T>, p, g);
+  };
+}
+
+constexpr Kernel kKernels[] = {
+    {"attention", attention<float>, attention<BFloat16>},
+    {"attention_backward", attention_backward<float>, attention_backward<BFloat16>},
+};
+
+}  // namespace
+
+std::span<const Kernel> attention_kernels() { return kKernels; }
+
+}  // namespace sennit::cuda

@@ -1,0 +1,190 @@
+// Layer and RMS norm, and the sums over rows that give the gradients of gains and biases.
+#include "device/cuda/kernels/common.cuh"
+
+namespace sennit::cuda {
+namespace {
+
+/// A block sums `term` over a share of the rows, for one pack in each lane.
+template <int N, class Term>
+__global__ void __launch_bounds__(kThreads) sum_rows(int64_t rows, Term term, Matrix<float> parts) {
+  __shared__ Floats<N> of_warp[kWarps][kWarp];
+  const int64_t part = blockIdx.x % parts.rows;
+  const int64_t col = (blockIdx.x / parts.rows * kWarp + lane_index()) * N;
+  const int warp = threadIdx.x / kWarp;
+  Pack<N> at = pack_at<N>(0, col, parts.cols);
+  Floats<N> sums{};
+  for (at.row = part * kWarps + warp; at.row < rows && at.count > 0;
+       at.row += parts.rows * kWarps) {
+    const Floats<N> terms = term(at);
+    sums = at.map([&](int i) { return sums[i] + terms[i]; });
+  }
+  of_warp[warp][lane_index()] = sums;
+  __syncthreads();
+  if (warp > 0 || at.count <= 0) return;
+  for (int other = 1; other < kWarps; ++other) {
+    sums = at.map([&](int i) { return sums[i] + of_warp[other][lane_index()][i]; });
+  }
+  at.set(parts[part], sums);
+}
+
+__global__ void __launch_bounds__(kThreads) add_parts(Matrix<float> parts, float* total) {
+  const int64_t col = thread_index();
+  if (col >= parts.cols) return;
+  float sum = 0;
+#pragma unroll 8
+  for (int64_t part = 0; part < parts.rows; ++part) sum += parts[part][col];
+  total[col] += sum;
+}
+
+/// Adds each column's sum of `term(pack)` to `total`, unless that is left out.
+template <int N, class Term>
+Work add_column_sums(Binding& call, int64_t rows, Matrix<float> total, Term term) {
+  const int64_t count = std::clamp<int64_t>(rows / (4 * kWarps), 1, 64);
+  const int64_t stride = round_up(total.cols, N);
+  call.reserve(count * stride * sizeof(float));
+  return [=](const Queue& queue) {
+    const Matrix<float> parts{reinterpret_cast<float*>(queue.workspace), count, total.cols, stride};
+    launch(queue, ceil_div(total.cols, kWarp * N) * count, sum_rows<N, Term>, rows, term, parts);
+    launch(queue, ceil_div(total.cols, kThreads), add_parts, parts, total.data);
+  };
+}
+
+template <class T>
+Work add_columns(Binding& call, Matrix<T> x, Matrix<float> total) {
+  return add_column_sums<kPack<T>>(call, x.rows, total,
+                                   [=] __device__(Pack<kPack<T>> at) { return at.get(x); });
+}
+
+template <class T>
+Work column_sum(Binding& call) {
+  const auto x = call.input<T>("x");
+  return add_columns(call, x, call.output<float>("y", {1, x.cols}));
+}
+
+/// A norm gives each row to a warp, whose lanes take the same packs in every pass. Passes after the
+/// first find the row in the cache.
+template <class T, class Body>
+__device__ void for_own_packs(const Matrix<T>& x, Body body) {
+  for (int64_t col = lane_index() * kPack<T>; col < x.cols; col += kWarp * kPack<T>) {
+    body(pack_at<kPack<T>>(warp_index(), col, x.cols));
+  }
+}
+
+/// The mean over the warp's row, of which `term(pack)` gives one pack's sum.
+template <class T, class Term>
+__device__ float row_mean(const Matrix<T>& x, Term term) {
+  float sum = 0;
+  for_own_packs(x, [&](Pack<kPack<T>> at) { sum += term(at); });
+  return join_lanes(sum, Plus{}) / static_cast<float>(x.cols);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    normalize(Matrix<T> x, const T* gain, Matrix<T> bias, Matrix<T> residual, Matrix<T> y,
+              Matrix<float> statistics, Matrix<T> sum, float eps, bool centered) {
+  using At = Pack<kPack<T>>;
+  if (warp_index() >= x.rows) return;
+  if (residual) {
+    for_own_packs(x, [&](At at) {
+      const auto xs = at.get(x), residuals = at.get(residual);
+      at.set(sum, at.map([&](int i) { return xs[i] + residuals[i]; }));
+    });
+    x = sum;
+  }
+  const float mean = !centered ? 0 : row_mean(x, [&](At at) {
+    const auto xs = at.get(x);
+    return at.sum([&](int i) { return xs[i]; });
+  });
+  const float variance = row_mean(x, [&](At at) {
+    const auto xs = at.get(x);
+    return at.sum([&](int i) { return (xs[i] - mean) * (xs[i] - mean); });
+  });
+  const float scale = 1 / sqrtf(variance + eps);
+  for_own_packs(x, [&](At at) {
+    const auto xs = at.get(x), gains = at.get(gain), biases = at.get_or(bias, 0);
+    at.set(y, at.map([&](int i) { return fmaf((xs[i] - mean) * scale, gains[i], biases[i]); }));
+  });
+  if (lane_index() < 2) statistics[warp_index()][lane_index()] = lane_index() == 0 ? mean : scale;
+}
+
+template <class T>
+Work norm(Binding& call) {
+  const auto x = call.input<T>("x");
+  const auto gain = call.input<T>("gain", {1, x.cols});
+  auto bias = call.optional_input<T>("bias", {1, x.cols});
+  const auto residual = call.optional_input<T>("residual", like(x));
+  const auto y = call.output<T>("y", like(x));
+  const auto statistics = call.output<float>("statistics", {x.rows, 2});
+  const auto sum = call.optional_output<T>("sum", like(x));
+  call.require(residual || !sum, "a 'residual' to give a 'sum'");
+  const auto eps = call.attribute<float>("eps");
+  const auto centered = call.attribute<bool>("centered");
+  bias.stride = 0;
+  return [=](const Queue& queue) {
+    launch(queue, ceil_div(x.rows, kWarps), normalize<T>, x, gain.data, bias, residual, y,
+           statistics, sum ? sum : y, eps, centered);
+  };
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    normalize_backward(Matrix<T> dy, Matrix<T> x, const T* gain, Matrix<float> statistics,
+                       Matrix<T> addend, Matrix<T> dx, bool centered) {
+  using At = Pack<kPack<T>>;
+  if (warp_index() >= x.rows) return;
+  const float mean = statistics[warp_index()][0], scale = statistics[warp_index()][1];
+  // The gradient loses its components along the directions that the norm removes.
+  const float along_ones = !centered ? 0 : row_mean(x, [&](At at) {
+    const auto dys = at.get(dy), gains = at.get(gain);
+    return at.sum([&](int i) { return dys[i] * gains[i]; });
+  });
+  const float along_unit = row_mean(x, [&](At at) {
+    const auto dys = at.get(dy), xs = at.get(x), gains = at.get(gain);
+    return at.sum([&](int i) { return dys[i] * gains[i] * ((xs[i] - mean) * scale); });
+  });
+  for_own_packs(x, [&](At at) {
+    const auto dys = at.get(dy), xs = at.get(x), gains = at.get(gain), more = at.get_or(addend, 0);
+    at.set(dx, at.map([&](int i) {
+      const float unit = (xs[i] - mean) * scale;
+      return (dys[i] * gains[i] - along_ones - unit * along_unit) * scale + more[i];
+    }));
+  });
+}
+
+template <class T>
+Work norm_backward(Binding& call) {
+  const auto dy = call.input<T>("dy");
+  const auto x = call.input<T>("x", like(dy));
+  const auto gain = call.input<T>("gain", {1, x.cols});
+  const auto statistics = call.input<float>("statistics", {x.rows, 2});
+  const auto addend = call.optional_input<T>("addend", like(x));
+  const auto dx = call.output<T>("dx", like(x));
+  const auto dgain = call.optional_output<float>("dgain", {1, x.cols});
+  const auto dbias = call.optional_output<float>("dbias", {1, x.cols});
+  const auto centered = call.attribute<bool>("centered");
+  const Work add_dbias = add_columns(call, dy, dbias);
+  const Work add_dgain =
+      add_column_sums<kPack<T>>(call, x.rows, dgain, [=] __device__(Pack<kPack<T>> at) {
+        const float mean = statistics[at.row][0], scale = statistics[at.row][1];
+        const auto dys = at.get(dy), xs = at.get(x);
+        return at.map([&](int i) { return dys[i] * ((xs[i] - mean) * scale); });
+      });
+  return [=](const Queue& queue) {
+    add_dgain(queue);  // first, since `dx` may overwrite `dy`
+    add_dbias(queue);
+    launch(queue, ceil_div(x.rows, kWarps), normalize_backward<T>, dy, x, gain.data, statistics,
+           addend, dx, centered);
+  };
+}
+
+constexpr Kernel kKernels[] = {
+    {"column_sum", column_sum<float>, column_sum<BFloat16>},
+    {"norm", norm<float>, norm<BFloat16>},
+    {"norm_backward", norm_backward<float>, norm_backward<BFloat16>},
+};
+
+}  // namespace
+
+std::span<const Kernel> norm_kernels() { return kKernels; }
+
+}  // namespace sennit::cuda
