@@ -1,0 +1,294 @@
+// NCCL between the processes of one host, through a shared file. It is as strict as NCCL may be: a
+// send ends only once it is received, a process runs one operation at a time, calls return before
+// they have queued anything, and bf16 sums round at every hop.
+#include <fcntl.h>
+#include <nccl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "harness.h"
+#include "numbers.h"
+
+using namespace harness;
+
+namespace {
+
+enum class Kind : std::uint8_t { all_gather, reduce_scatter, all_reduce, send, receive };
+
+/// What one member offers the others. Every operation involves all members, so they count alike.
+struct Mailbox {
+  std::atomic<int> gpu;  ///< counted from 1, once the member has joined
+  std::atomic<int64_t> offered, taken;
+  Kind kind;
+  ncclDataType_t type;
+  std::size_t count;
+  alignas(8) char data[16 << 20];
+};
+
+struct Team {
+  ~Team() { munmap(boxes, size * sizeof(Mailbox)); }
+
+  template <class Test>
+  bool all(const Test& test) const {
+    return std::all_of(boxes, boxes + size, test);
+  }
+
+  Mailbox* boxes = nullptr;
+  int self = 0, size = 0;
+  int64_t issued = 0;
+  std::set<Kind> used;
+  bool finalized = false, aborted = false;
+  ncclResult_t error = ncclSuccess;
+  Step in_progress;  ///< the call that has returned ncclInProgress
+};
+
+std::size_t size_of(ncclDataType_t type) {
+  return type == ncclBfloat16 ? 2 : type == ncclFloat64 ? 8 : 4;
+}
+
+template <class T>
+void add_as(void* sum, const void* term, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) static_cast<T*>(sum)[i] += static_cast<const T*>(term)[i];
+}
+
+void add(void* sum, const void* term, std::size_t count, ncclDataType_t type) {
+  if (type == ncclFloat32) return add_as<float>(sum, term, count);
+  if (type == ncclFloat64) return add_as<double>(sum, term, count);
+  if (type == ncclInt32) return add_as<std::uint32_t>(sum, term, count);
+  for (int64_t i = 0; i < count; ++i) store(sum, true, i, load(sum, true, i) + load(term, true, i));
+}
+
+struct Transfer {
+  std::size_t bytes() const { return count * size_of(type); }
+  std::size_t offered_bytes() const {
+    return kind == Kind::receive ? 0 : bytes() * (kind == Kind::reduce_scatter ? team->size : 1);
+  }
+  std::size_t taken_bytes() const {
+    return kind == Kind::send ? 0 : bytes() * (kind == Kind::all_gather ? team->size : 1);
+  }
+
+  void check() const {
+    require_device(from, offered_bytes(), "what NCCL is to send");
+    require_device(to, taken_bytes(), "where NCCL is to receive");
+    rule(offered_bytes() <= sizeof Mailbox::data, "a transfer is too large for the harness");
+    const std::size_t own = team->self * bytes();
+    const bool in_place = kind == Kind::all_gather       ? from == to + own
+                          : kind == Kind::reduce_scatter ? to == from + own
+                                                         : to == from;
+    rule(in_place || !to || !from || to + taken_bytes() <= from || from + offered_bytes() <= to,
+         "the buffers of a collective overlap, and it is not in place");
+  }
+
+  void take() const {
+    for (int member = 0; member < team->size; ++member) {
+      const Mailbox& box = team->boxes[member];
+      const bool other = member != team->self;
+      const Kind match = !other || kind < Kind::send ? kind
+                         : kind == Kind::send        ? Kind::receive
+                                                     : Kind::send;
+      rule(box.kind == match && box.type == type && box.count == count,
+           "the members of a communicator disagree on its operation {}", number);
+      const char* data = box.data + (kind == Kind::reduce_scatter ? team->self * bytes() : 0);
+      if (kind == Kind::all_gather) {
+        std::memcpy(to + member * bytes(), data, bytes());
+      } else if (kind == Kind::receive ? other : kind != Kind::send && member == 0) {
+        std::memcpy(to, data, bytes());
+      } else if (kind < Kind::send) {
+        add(to, data, count, type);
+      }
+    }
+  }
+
+  bool operator()() const {
+    if (team->aborted || team->error != ncclSuccess) return team->aborted;
+    Mailbox& own = team->boxes[team->self];
+    if (own.offered < number) {
+      if (!team->all([&](const Mailbox& box) { return box.taken >= number - 1; })) return false;
+      own.kind = kind;
+      own.type = type;
+      own.count = count;
+      std::copy_n(from, offered_bytes(), own.data);
+      own.offered = number;
+    }
+    if (!team->all([&](const Mailbox& box) { return box.offered >= number; })) return false;
+    take();
+    own.taken = number;
+    return true;
+  }
+
+  std::shared_ptr<Team> team;
+  Kind kind;
+  const char* from;
+  char* to;
+  std::size_t count;
+  ncclDataType_t type;
+  int64_t number;
+};
+
+bool is_set(const char* variable, std::string_view value) {
+  const char* text = std::getenv(variable);
+  return text != nullptr && text == value;
+}
+
+}  // namespace
+
+struct ncclComm : std::shared_ptr<Team> {};
+
+namespace {
+
+Team& ready(ncclComm_t team) {
+  rule(!(*team)->in_progress, "a communicator was used while a call was in progress");
+  return **team;
+}
+
+ncclResult_t issue(Kind kind, const void* from, void* to, std::size_t count, ncclDataType_t type,
+                   ncclComm_t handle, cudaStream_t stream) {
+  static int64_t transfers = 0;
+  const auto lock = enter();
+  Team& team = ready(handle);
+  rule(!team.finalized && stream != nullptr, "NCCL needs a live communicator and a stream");
+  rule(!team.used.insert(kind).second || others_are_idle(stream),
+       "an operation's first use, at which NCCL connects, came while other work was queued");
+  const Transfer transfer{
+      *handle, kind,         static_cast<const char*>(from), static_cast<char*>(to), count,
+      type,    ++team.issued};
+  transfer.check();
+  harness::count("transfers");
+  const bool fails = fault("nccl") == fmt::format("{}:{}", selected_gpu(), ++transfers);
+  team.in_progress = [=] {
+    const auto step = [=] {
+      if (fails) transfer.team->error = ncclRemoteError;
+      return transfer();
+    };
+    last_transfer() = submit(stream, step, last_transfer());
+    return true;
+  };
+  if (transfers % 2 == 0) return ncclInProgress;
+  std::exchange(team.in_progress, {})();
+  return ncclSuccess;
+}
+
+void check_peer(ncclComm_t team, int peer) {
+  rule((*team)->size == 2 && peer == 1 - (*team)->self, "the harness sends within pairs only");
+}
+
+}  // namespace
+
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "remote process exited or there was a network error"
+                                   : "invalid usage";
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+/// An id is the path of a file that lives only in the memory of its maker.
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  *id = {};
+  fmt::format_to(id->internal, "/proc/{}/fd/{}", getpid(), memfd_create("nccl", MFD_CLOEXEC));
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int self,
+                                    ncclConfig_t* config) {
+  const auto lock = enter();
+  rule(selected_gpu() >= 0, "NCCL was started before a GPU was selected");
+  rule(config->size == sizeof *config && config->blocking == 0,
+       "a blocking communicator cannot be aborted safely");
+  rule(size > 1, "a communicator of one rank wastes memory");
+  rule(is_set("CUDA_MODULE_LOADING", "EAGER"), "a kernel's first launch may deadlock against NCCL");
+  rule(is_set("NCCL_LAUNCH_ORDER_IMPLICIT", "1"), "communicators may deadlock against each other");
+  const std::size_t bytes = size * sizeof(Mailbox);
+  const int file = open(id.internal, O_RDWR);
+  rule(file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0, "an id is not NCCL's");
+  auto team = std::make_shared<Team>();
+  team->boxes =
+      static_cast<Mailbox*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  close(file);
+  team->self = self;
+  team->size = size;
+  team->boxes[self].gpu = selected_gpu() + 1;
+  team->in_progress = [&joined = *team] {
+    if (!joined.all([](const Mailbox& box) { return box.gpu > 0; })) return false;
+    std::set<int> gpus;
+    if (!joined.all([&](const Mailbox& box) { return gpus.insert(box.gpu).second; })) {
+      joined.error = ncclInvalidUsage;
+    }
+    return true;
+  };
+  *handle = new ncclComm{std::move(team)};
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
+  const auto lock = enter();
+  Team& team = **handle;
+  if (team.in_progress && team.in_progress()) team.in_progress = {};
+  *state = team.in_progress ? ncclInProgress : team.error;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+  const auto lock = enter();
+  ready(handle).in_progress = [&team = **handle] {
+    return team.finalized = team.boxes[team.self].taken == team.issued;
+  };
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  const auto lock = enter();
+  rule(ready(handle).finalized, "a communicator was destroyed before it was finalized");
+  count("teams_destroyed");
+  delete handle;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  const auto lock = enter();
+  (*handle)->aborted = true;
+  (*handle)->in_progress = {};
+  last_transfer() = {};
+  count("teams_aborted");
+  delete handle;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclComm_t team, cudaStream_t stream) {
+  return issue(Kind::all_gather, from, to, count, type, team, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t team, cudaStream_t stream) {
+  rule(operation == ncclSum, "the harness has sums only");
+  return issue(Kind::reduce_scatter, from, to, count, type, team, stream);
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t team, cudaStream_t stream) {
+  rule(operation == ncclSum, "the harness has sums only");
+  return issue(Kind::all_reduce, from, to, count, type, team, stream);
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t team, cudaStream_t stream) {
+  check_peer(team, peer);
+  return issue(Kind::send, from, nullptr, count, type, team, stream);
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t team,
+                      cudaStream_t stream) {
+  check_peer(team, peer);
+  return issue(Kind::receive, nullptr, to, count, type, team, stream);
+}
