@@ -101,8 +101,14 @@ Backend open_cuda(const RunConfig& run, World& world) {
 
 }  // namespace
 
-Backend open_backend(const RunConfig& run, World& world) {
-  return takes_gpus(run, world) ? open_cuda(run, world) : open_cpu(run, world);
+Backend open_backend(const Config& config, World& world) {
+  if (!takes_gpus(config.run, world)) return open_cpu(config.run, world);
+  if (config.debug.shuffle_order && world.size() > 1) {
+    refuse(
+        "debug.shuffle_order would deadlock GPUs, which need every rank to issue its transfers in "
+        "one order; unset it, or set run.device=cpu");
+  }
+  return open_cuda(config.run, world);
 }
 
 }  // namespace sennit

@@ -20,6 +20,6 @@ struct Backend {
 };
 
 /// Called by every rank, and refuses on all of them or on none.
-Backend open_backend(const RunConfig& run, World& world);
+Backend open_backend(const Config& config, World& world);
 
 }  // namespace sennit

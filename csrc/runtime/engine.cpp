@@ -32,7 +32,7 @@ void verify(const Compiler& compiler, const Program& program) {
 
 Engine::Engine(World& world, const Config& config, Model model,
                const std::vector<Purpose>& purposes)
-    : world(world), model_(std::move(model)), backend_(open_backend(config.run, world)) {
+    : world(world), model_(std::move(model)), backend_(open_backend(config, world)) {
   together(world, [&] { compile(config, purposes); });
   machine_.emplace(world, backend_, programs_);
   together(world, [&] {
