@@ -25,7 +25,9 @@ class Blueprint:
     pretrained: PretrainedWeights | None = None
 
     def describe_tokenizer(self) -> str:
-        return json.dumps(self.tokenizer and {"name": self.tokenizer.name})
+        # The name may be an absolute path, through folders whose names are not UTF-8.
+        name = self.tokenizer and self.tokenizer.name.encode(errors="replace").decode()
+        return json.dumps(name and {"name": name})
 
 
 def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
@@ -48,7 +50,7 @@ def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
     tokenizer = _agreed_tokenizer(config, folder)
     described = _describe(config, folder, tokenizer)
     assert described.family is not None and described.shape is not None
-    model = find_family(described.family).build(described.shape, **described.args)
+    model = find_family(described.family).build(described.shape, described.args)
     traced = trace(model, config["data.seq_len"], described.shape.init_std)
     if folder is None or not has_weights:
         return Blueprint(traced, described, tokenizer)

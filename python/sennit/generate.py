@@ -40,7 +40,7 @@ def generate(
 
     context = min(described.shape.max_positions, len(ids) + tokens)
     settings = {"data.seq_len": context, "train.global_batch": 1, "train.steps": 1}
-    model = find_family(family or described.family).build(described.shape, **described.args)
+    model = find_family(family or described.family).build(described.shape, described.args)
     config = load_config(None, {**settings, "run.precision": "fp32"})
     sampler = Sampler(config._core, trace(model, context, 0), checkpoint)
 

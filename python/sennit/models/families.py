@@ -1,6 +1,7 @@
 """From `model.family` to a model."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,13 +12,22 @@ from sennit import nn
 from sennit._core import Refusal
 from sennit.models.gpt2 import GPT2
 from sennit.models.llama import Llama, Qwen2
+from sennit.models.shape import Shape
 
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[..., nn.Model]
+    model_class: Callable[..., nn.Model]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     gated: bool = True
+
+    def build(self, shape: Shape, args: Mapping[str, Any]) -> nn.Model:
+        signature = inspect.signature(self.model_class)
+        try:
+            signature.bind(shape, **args)
+        except TypeError as error:
+            raise Refusal(f"the model cannot take a shape and model.args: {error}") from None
+        return self.model_class(shape, **args)
 
 
 FAMILIES = {

@@ -19,32 +19,32 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x times the transpose of `weight`, which is outputs by inputs."""
-    return apply("linear", x, weight, bias)
+    return apply("linear", x, weight, optional=[bias])
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float = 1e-5) -> Tensor:
-    return apply("norm", x, gain, None, None, eps=eps, centered=False)
+    return apply("norm", x, gain, optional=[None, None], eps=eps, centered=False)
 
 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
-    return apply("norm", x, gain, bias, None, eps=eps, centered=True)
+    return apply("norm", x, gain, optional=[bias, None], eps=eps, centered=True)
 
 
 def gelu(x: Tensor) -> Tensor:
     """In its tanh form, as GPT-2 has it."""
-    return apply("activation", x, None, function=Activation.gelu.value)
+    return apply("activation", x, optional=[None], function=Activation.gelu.value)
 
 
 def silu(x: Tensor) -> Tensor:
-    return apply("activation", x, None, function=Activation.silu.value)
+    return apply("activation", x, optional=[None], function=Activation.silu.value)
 
 
 def relu(x: Tensor) -> Tensor:
-    return apply("activation", x, None, function=Activation.relu.value)
+    return apply("activation", x, optional=[None], function=Activation.relu.value)
 
 
 def tanh(x: Tensor) -> Tensor:
-    return apply("activation", x, None, function=Activation.tanh.value)
+    return apply("activation", x, optional=[None], function=Activation.tanh.value)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Modules, and the tracing of a whole model."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -46,6 +47,16 @@ def _walk(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, Param
             yield from _walk(member, f"{name}.{key}" if name else str(key), seen)
 
 
+def _check_arity(name: str, block: Module, tensors: int) -> None:
+    if not isinstance(block, Module) or not hasattr(block, "forward"):
+        raise _core.Refusal(f"{name} has to be an nn.Module with a forward")
+    try:
+        inspect.signature(block.forward).bind(*range(tensors))
+    except TypeError as error:
+        given = "the one tensor" if tensors == 1 else f"the {tensors} tensors"
+        raise _core.Refusal(f"{name} cannot take {given} that it is given: {error}") from None
+
+
 def trace(model: Model, seq_len: int, init_std: float) -> _core.Model:
     """Runs each block's forward once, to record its graph."""
     for part in ("embed", "blocks", "head"):
@@ -66,6 +77,7 @@ def trace(model: Model, seq_len: int, init_std: float) -> _core.Model:
                 inputs = [graph.tokens()]
             else:
                 inputs = [graph.input(i, *shape) for i, shape in enumerate(passed)]
+            _check_arity(name, block, len(inputs))
             result: object = block(*map(Tensor, inputs))
             outputs = result if isinstance(result, tuple) else (result,)
             if not all(isinstance(output, Tensor) for output in outputs):

@@ -17,9 +17,11 @@ _PACKAGE = str(Path(__file__).parent) + "/"
 
 
 def author_line() -> str:
-    """The innermost caller outside this package."""
+    """The innermost caller outside this package, or the block's name if it is one of our layers."""
     frame = sys._getframe()
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        if frame.f_code.co_name == "trace":
+            return recorder().name
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
@@ -35,13 +37,14 @@ class Recorder:
     model: _core.Model
     constants: dict[Hashable, tuple[int, int, int]] = field(default_factory=dict)
     # Of the block at hand.
+    name: str = ""
     graph: _core.Graph = field(default_factory=_core.Graph)
     slots: dict[int, int] = field(default_factory=dict)
     random_sites: int = 0
 
     @contextmanager
     def block(self, name: str) -> Iterator[_core.Graph]:
-        self.graph, self.slots, self.random_sites = _core.Graph(), {}, 0
+        self.name, self.graph, self.slots, self.random_sites = name, _core.Graph(), {}, 0
         token = _current.set(self)
         try:
             yield self.graph

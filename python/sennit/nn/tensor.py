@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, NoReturn
+
+import numpy as np
 
 from sennit import _core
 from sennit.nn.recorder import author_line, recorder, refuse
 
+_Whole = int | np.integer
+_Number = _Whole | float | np.floating
+
 
 class Tensor:
     """A matrix that will exist when the model runs. An activation has a row for each token."""
+
+    __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
 
     def __init__(self, value: int) -> None:
         self._graph, self._id = recorder().graph, value
@@ -34,12 +42,12 @@ class Tensor:
         return apply(op, other, self) if self._rows() == 1 else apply(op, self, other)
 
     def __add__(self, other: Tensor | float) -> Tensor:
-        if isinstance(other, int | float):
+        if isinstance(other, _Number):
             return apply("affine", self, scale=1, shift=other)
         return self._combine("add", other)
 
     def __mul__(self, other: Tensor | float) -> Tensor:
-        if isinstance(other, int | float):
+        if isinstance(other, _Number):
             return apply("affine", self, scale=other, shift=0)
         return self._combine("multiply", other)
 
@@ -53,22 +61,24 @@ class Tensor:
         return self + -other
 
     def __rsub__(self, other: float) -> Tensor:
+        if not isinstance(other, _Number):
+            return -self + other
         return apply("affine", self, scale=-1, shift=other)
 
     def __truediv__(self, other: float) -> Tensor:
-        if not isinstance(other, int | float) or other == 0:
+        if not isinstance(other, _Number) or other == 0:
             refuse("a tensor can be divided only by a number other than 0")
         return self * (1 / other)
 
     def __pow__(self, exponent: int) -> Tensor:
-        if not isinstance(exponent, int) or exponent < 1:
+        if not isinstance(exponent, _Whole) or exponent < 1:
             refuse(f"a tensor's power has to be a whole number from 1 up, not {exponent!r}")
         if exponent == 1:
             return self
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> NoReturn:  # noqa: PLE0304
         refuse("a tensor has no value while the model is traced, so it cannot be a condition")
 
 
@@ -87,14 +97,16 @@ class Parameter(Tensor):
         split: Literal["rows", "columns"] | None = None,
         heads: int | None = None,
     ) -> None:
-        if len(dims) not in (1, 2) or not all(isinstance(n, int) and 0 < n < 2**31 for n in dims):
+        if len(dims) not in (1, 2) or not all(
+            isinstance(n, _Whole) and 0 < n < 2**31 for n in dims
+        ):
             refuse(f"a parameter has one or two dimensions, from 1 to 2^31, not {dims}")
         if split not in (None, "columns", "rows" if len(dims) == 2 else None):
             refuse(f"a parameter of shape {dims} cannot be split by {split!r}")
         length = dims[0] if split == "rows" else dims[-1]
         if heads is not None and (split is None or heads < 1 or length % heads):
             refuse(f"{heads} heads need a split, of a length that they divide")
-        self.shape = dims
+        self.shape = tuple(map(int, dims))
         self._mean, self._init_scale, self._split, self._heads = mean, init_scale, split, heads
 
     def _value(self) -> int:
@@ -108,12 +120,14 @@ class Parameter(Tensor):
         return self.shape[-1]
 
 
-def apply(op: str, *inputs: Tensor | None, **attributes: float) -> Tensor:
+def apply(
+    op: str, *inputs: Tensor, optional: Sequence[Tensor | None] = (), **attributes: float
+) -> Tensor:
     """Adds one of the core's ops to the block that is being traced."""
-    for each in inputs:
-        if each is not None and not isinstance(each, Tensor):
+    for each in (*inputs, *(each for each in optional if each is not None)):
+        if not isinstance(each, Tensor):
             refuse(f"{op} takes tensors, not {type(each).__name__}")
-    values = [_core.NONE if each is None else each._value() for each in inputs]
+    values = [_core.NONE if each is None else each._value() for each in (*inputs, *optional)]
     graph = recorder().graph
     try:
         return Tensor(graph.apply(op, values, attributes, author_line()))

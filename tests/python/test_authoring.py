@@ -1,0 +1,163 @@
+"""What the author of a model meets."""
+
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import NO_MODEL, ROOT, VOCAB, on_ranks, tiny
+from sennit import Refusal, Trainer, nn
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+class Layer(nn.Module):
+    def __init__(self, forward):
+        self.wide, self.function = nn.Linear(8, 12), forward
+
+    def forward(self, x):
+        return self.function(self, x, self.wide(x))
+
+
+class Around(nn.Model):
+    def __init__(self, *blocks):
+        self.embed, self.blocks = nn.Embedding(VOCAB, 8), list(blocks)
+        self.head = nn.Linear(8, VOCAB)
+
+
+def build(model, *changes):
+    return Trainer(tiny(NO_MODEL, *changes), model)
+
+
+MISTAKES = {
+    r"shapes \[tokens, 8\] and \[tokens, 12\]": lambda m, x, y: x + y,
+    "the weight takes 8 features": lambda m, x, y: m.wide(y),
+    "cannot depend on the tokens": lambda m, x, y: nn.linear(x, x),
+    "the bias is": lambda m, x, y: nn.linear(x, m.wide.weight, y),
+    "the gain is": lambda m, x, y: nn.rms_norm(x, m.wide.weight),
+    "takes floats, not ids": lambda m, x, y: x + nn.positions(),
+    "takes ids": lambda m, x, y: nn.embedding(x, m.wide.weight),
+    "not whole heads of 3": lambda m, x, y: nn.attention(x, x, x, 3),
+    "do not match": lambda m, x, y: nn.attention(x, x, y, 4),
+    "cannot be grouped": lambda m, x, y: nn.attention(y, x, x, 4),
+    "even head_dim": lambda m, x, y: nn.rotary(y, 3),
+    "activations, not weights": lambda m, x, y: nn.dropout(m.wide.weight, 0.1),
+    "below 1": lambda m, x, y: nn.dropout(x, 1),
+    "make it in __init__": lambda m, x, y: nn.Linear(8, 8)(x),
+    "cannot be a condition": lambda m, x, y: x if y else y,
+    "divided only by a number": lambda m, x, y: x / x,
+    "whole number from 1 up": lambda m, x, y: x**0.5,
+    "multiply takes a tensor or a number, not ndarray": lambda m, x, y: np.ones(8) * x,
+    "add takes a tensor or a number, not ndarray": lambda m, x, y: np.ones(8) - x,
+    "takes tensors, not float": lambda m, x, y: nn.gelu(1.0),
+    "activation takes tensors, not NoneType": lambda m, x, y: nn.relu(None),
+    "linear takes tensors, not NoneType": lambda m, x, y: nn.linear(x, None),
+    "norm takes tensors, not NoneType": lambda m, x, y: nn.layer_norm(x, None),
+    "one or two dimensions": lambda m, x, y: nn.Linear(8, 8 / 2),
+    'split is "column", "row" or None': lambda m, x, y: nn.Linear(8, 8, split="rows"),
+    "not 3 whole heads": lambda m, x, y: nn.Attention(8, 3),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_refused_with_its_line(message):
+    line = MISTAKES[message].__code__.co_firstlineno
+    with pytest.raises(Refusal, match=rf"^test_authoring\.py:{line}: .*{message}"):
+        build(Around(Layer(MISTAKES[message])))
+
+
+def test_mistakes_in_how_blocks_fit_together():
+    with pytest.raises(Refusal, match="blocks.0 has to return a tensor"):
+        build(Around(Layer(lambda m, x, y: None)))
+    with pytest.raises(Refusal, match="blocks.0.* returns"):
+        build(Around(Layer(lambda m, x, y: m.wide.weight)))
+    with pytest.raises(Refusal, match="head cannot take the 2 tensors"):
+        build(Around(Layer(lambda m, x, y: (x, y))))
+    with pytest.raises(Refusal, match="^head: linear: .* takes 8 features"):
+        build(Around(Layer(lambda m, x, y: y)))
+    with pytest.raises(Refusal, match="blocks.0 has to be an nn.Module with a forward"):
+        build(Around(nn.Module()))
+    with pytest.raises(Refusal, match="has to be an nn.Model that sets embed"):
+        build(nn.Linear(8, 8))
+    with pytest.raises(Refusal, match="only inside a model's forward"):
+        nn.positions()
+
+    kept = []
+    first, second = Layer(lambda m, x, y: kept.append(x) or x), Layer(lambda m, x, y: x + kept[0])
+    with pytest.raises(Refusal, match="belongs to another block"):
+        build(Around(first, second))
+
+    model = Around()
+    model.spare = nn.Parameter(3)
+    with pytest.raises(Refusal, match="no block uses the parameter 'spare'"):
+        build(model)
+    with pytest.raises(Refusal, match="two models"):
+        Trainer(tiny(), Around())
+
+
+def test_an_authors_own_exception_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError) as failure:
+        build(Around(Layer(lambda m, x, y: 1 / 0)))
+    assert failure.traceback[-1].name == "<lambda>"
+
+
+class Headless(nn.Module):
+    def __init__(self):
+        self.q = nn.Linear(8, 6, split="column")
+        self.out = nn.Linear(6, 8, split="row")
+
+    def forward(self, x):
+        return self.out(nn.rotary(self.q(x), 2))
+
+
+def refusal_of_a_split_through_a_head():
+    with pytest.raises(Refusal) as refusal:
+        build(Around(Headless()), {"parallel.tensor": 2})
+    return str(refusal.value)
+
+
+def test_a_mistake_that_only_tensor_ranks_meet_has_its_line_too():
+    line = inspect.getsourcelines(Headless.forward)[1] + 1
+    first, second = on_ranks(2, refusal_of_a_split_through_a_head)
+    assert first == second
+    assert first.startswith(f"test_authoring.py:{line}: rotary on 2 tensor ranks")
+    assert "has to be given its heads" in first
+
+
+def test_parameters_are_named_by_their_attributes_and_tied_by_assignment():
+    model = Around(nn.Linear(np.int64(8), 8, bias=True))
+    model.head.weight = model.embed.weight
+    assert list(model.parameters()) == ["embed.weight", "blocks.0.weight", "blocks.0.bias"]
+    assert build(model).parameter("blocks.0.bias").shape == (8,)
+
+
+MODEL_FILE = """
+from sennit import nn
+from neighbour import WIDTH
+
+class Own(nn.Model):
+    def __init__(self, c, depth):
+        self.embed, self.head = nn.Embedding(c.vocab, WIDTH), nn.Linear(WIDTH, c.vocab)
+        self.blocks = [nn.Linear(WIDTH, WIDTH) for _ in range(depth)]
+"""
+
+
+def test_a_model_in_a_file():
+    Path("my models").mkdir()
+    Path("my models/own.py").write_text(MODEL_FILE)
+    Path("my models/neighbour.py").write_text("WIDTH = 5")
+    own = {"model.family": "my models/own.py:Own", "model.args": {"depth": 2}}
+    assert Trainer(tiny(own)).parameter("blocks.1.weight").shape == (5, 5)
+    for change, message in [
+        ({"model.family": "absent.py:Own"}, "absent.py, which does not exist"),
+        ({"model.family": "my models/own.py:Other"}, "'Other', which .* does not define"),
+        ({"model.args": {"depth": 2, "dept": 2}}, "model.args.*'dept'"),
+        ({"model.args": {}}, "model.args.*'depth'"),
+    ]:
+        with pytest.raises(Refusal, match=message):
+            Trainer(tiny(own, change))
+
+
+def test_llama_is_under_80_lines():
+    assert len((ROOT / "python/sennit/models/llama.py").read_text().splitlines()) < 80
