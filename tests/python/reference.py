@@ -1,0 +1,214 @@
+"""Forward passes in float64, which share no code with the product."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+IGNORED = -100
+
+
+def fold(key, index):
+    if isinstance(index, str):
+        for letter in index.encode():
+            key = fold(key, letter)
+        return key
+    x = np.atleast_1d(key).astype("u8") + (np.atleast_1d(index).astype("u8") + 1) * _GOLDEN
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31
+
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _kept(row_keys, columns, rate):
+    """The mask of docs/kernels.md, scaled."""
+    low, high = row_keys.astype("u4")[..., None], (row_keys >> 32).astype("u4")[..., None]
+    x = low + np.arange(columns, dtype="u4") * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B) ^ high
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return ((x ^ x >> 16) >= int(rate * 2**32)) / (1 - rate)
+
+
+class Ops:
+    """The functions of sennit.nn, on arrays. Dropout is that of `step`, if one is given."""
+
+    def __init__(self, seq_len, rows, step=None, seed=1):
+        self._seq_len, self._rows = seq_len, np.arange(rows)
+        self._key = None if step is None else fold(fold(seed, "dropout"), step)
+        self._site = 0
+
+    def next_block(self):
+        self._site = (self._site // 2**20 + 1) * 2**20
+
+    def _next_site(self):
+        self._site += 1
+        return None if self._key is None else fold(self._key, self._site)
+
+    def positions(self):
+        return self._rows % self._seq_len
+
+    def embedding(self, ids, table):
+        return table[ids]
+
+    def linear(self, x, weight, bias=0):
+        return x @ np.atleast_2d(weight).T + (0 if bias is None else bias)
+
+    def rms_norm(self, x, gain, eps=1e-5):
+        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + eps) * gain
+
+    def layer_norm(self, x, gain, bias=None, eps=1e-5):
+        centered = x - x.mean(-1, keepdims=True)
+        return self.rms_norm(centered, gain, eps) + (0 if bias is None else bias)
+
+    def gelu(self, x):
+        return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x)))
+
+    def silu(self, x):
+        return x / 2 * (1 + np.tanh(x / 2))
+
+    def relu(self, x):
+        return np.maximum(x, 0)
+
+    def tanh(self, x):
+        return np.tanh(x)
+
+    def dropout(self, x, rate):
+        key = self._next_site() if rate else None
+        return x if key is None else x * _kept(fold(key, self._rows), x.shape[1], rate)
+
+    def rotary(self, x, head_dim, theta=10000):
+        halves = x.reshape(len(x), -1, 2, head_dim // 2)
+        angles = self.positions()[:, None, None] / theta ** (np.arange(0, head_dim, 2) / head_dim)
+        turned = (halves[:, :, 0] + 1j * halves[:, :, 1]) * np.exp(1j * angles)
+        return np.stack([turned.real, turned.imag], 2).reshape(x.shape)
+
+    def attention(self, q, k, v, head_dim, dropout=0):
+        length, heads, key = self._seq_len, q.shape[1] // head_dim, self._next_site()
+
+        def by_head(x):
+            x = x.reshape(len(x) // length, length, -1, head_dim).swapaxes(1, 2)
+            return np.repeat(x, heads // x.shape[1], axis=1)
+
+        scores = by_head(q) @ by_head(k).swapaxes(2, 3) / np.sqrt(head_dim)
+        shares = np.exp(log_softmax(np.where(np.tri(length, dtype=bool), scores, -np.inf)))
+        if dropout and key is not None:
+            rows = fold(fold(key, np.arange(heads))[:, None], self._rows.reshape(-1, 1, length))
+            shares = shares * _kept(rows, length, dropout)
+        return (shares @ by_head(v)).swapaxes(1, 2).reshape(q.shape)
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def cross_entropy(logits, targets):
+    counted = targets.ravel() != IGNORED
+    return -log_softmax(logits)[counted, targets.ravel()[counted]].mean()
+
+
+def assert_gradients(loss_of, weights, gradients):
+    """Each gradient gives the slope of `loss_of(weights)` in two random directions.
+
+    An error e moves a slope by a normal number of deviation |e|, so this bounds the whole tensor.
+    """
+    dice, h = np.random.default_rng(0), 1e-7
+    total = np.sqrt(sum(np.sum(each.astype(float) ** 2) for each in gradients.values()))
+    for name, gradient in gradients.items():
+        for direction in dice.normal(size=(2, *gradient.shape)):
+            up, down = (loss_of(weights | {name: weights[name] + d * direction}) for d in (h, -h))
+            slope, ours = (up - down) / (2 * h), np.sum(gradient * direction)
+            # The second term is for gradients that are zero but for rounding, as a key's bias is.
+            allowed = 5e-5 * np.linalg.norm(gradient) + 1e-6 * total
+            assert abs(ours - slope) <= allowed, f"{name}: {ours}, but the slope is {slope}"
+
+
+def read_safetensors(path):
+    content = Path(path).read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header, tensors = json.loads(content[8:start]), {}
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        kind = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[entry["dtype"]]
+        values = np.frombuffer(content[start + begin : start + end], kind)
+        if entry["dtype"] == "BF16":
+            values = (values.astype("<u4") << 16).view("<f4")
+        tensors[name] = values.astype(float).reshape(entry["shape"])
+    return tensors
+
+
+def write_safetensors(path, tensors):
+    header, data = {}, b""
+    for name, values in tensors.items():
+        offsets = [len(data), len(data) + 4 * values.size]
+        header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": offsets}
+        data += values.astype("<f4").tobytes()
+    text = json.dumps(header).encode()
+    Path(path).write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+class Published:
+    """A Hugging Face folder's model, as transformers defines it."""
+
+    def __init__(self, folder):
+        self.config = json.loads(Path(folder, "config.json").read_text())
+        self.weights = read_safetensors(Path(folder, "model.safetensors"))
+
+    def logits(self, tokens, weights=None, step=None):
+        forward = _gpt2 if self.config["model_type"] == "gpt2" else _llama
+        ops = Ops(tokens.shape[1], tokens.size, step)
+        return forward(ops, self.config, weights or self.weights, tokens.ravel())
+
+    def loss(self, tokens, targets, weights=None, step=None):
+        return cross_entropy(self.logits(tokens, weights, step), targets)
+
+
+def _gpt2(f, config, weights, ids):
+    w = {name.removeprefix("transformer."): values for name, values in weights.items()}
+
+    def norm(x, name):
+        return f.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"], config["layer_norm_epsilon"])
+
+    def conv(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = f.dropout(w["wte.weight"][ids] + w["wpe.weight"][f.positions()], config["embd_pdrop"])
+    for i in range(config["n_layer"]):
+        f.next_block()
+        q, k, v = np.hsplit(conv(norm(x, f"h.{i}.ln_1"), f"h.{i}.attn.c_attn"), 3)
+        mixed = f.attention(q, k, v, config["n_embd"] // config["n_head"], config["attn_pdrop"])
+        x = x + f.dropout(conv(mixed, f"h.{i}.attn.c_proj"), config["resid_pdrop"])
+        inner = f.gelu(conv(norm(x, f"h.{i}.ln_2"), f"h.{i}.mlp.c_fc"))
+        x = x + f.dropout(conv(inner, f"h.{i}.mlp.c_proj"), config["resid_pdrop"])
+    return (
+        norm(x, "ln_f") @ w["wte.weight" if config["tie_word_embeddings"] else "lm_head.weight"].T
+    )
+
+
+def _llama(f, config, w, ids):
+    def norm(x, name):
+        return f.rms_norm(x, w[f"{name}.weight"], config["rms_norm_eps"])
+
+    def project(x, name):
+        biased = config["model_type"] == "qwen2" and name.endswith(("q", "k", "v"))
+        return f.linear(x, w[f"{name}_proj.weight"], w[f"{name}_proj.bias"] if biased else None)
+
+    table, size = w["model.embed_tokens.weight"], config["head_dim"]
+    x = table[ids]
+    for i in range(config["num_hidden_layers"]):
+        f.next_block()
+        layer = f"model.layers.{i}"
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (project(h, f"{layer}.self_attn.{part}") for part in "qkv")
+        q, k = (f.rotary(each, size, config["rope_theta"]) for each in (q, k))
+        mixed = f.attention(q, k, v, size, config["attention_dropout"])
+        x = x + project(mixed, f"{layer}.self_attn.o")
+        h = norm(x, f"{layer}.post_attention_layernorm")
+        inner = f.silu(project(h, f"{layer}.mlp.gate")) * project(h, f"{layer}.mlp.up")
+        x = x + project(inner, f"{layer}.mlp.down")
+    return (
+        norm(x, "model.norm") @ (table if config["tie_word_embeddings"] else w["lm_head.weight"]).T
+    )

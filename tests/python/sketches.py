@@ -1,0 +1,253 @@
+"""Models that are written once, and run both on Sennit's tensors and on the reference's arrays.
+
+A sketch is a list of blocks. Each is a function of `f`, which has the functions of sennit.nn and
+also `weight`, and of what the block before it returned.
+"""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+import reference
+from harness import VOCAB
+from sennit import nn
+
+WIDTH = 13
+
+
+class Sketched(nn.Model):
+    def __init__(self, blocks):
+        self.w = {}
+
+        def declare(name, *dims, mean=0, **split):
+            # A deviation of about 1 / sqrt(inputs), with the usual model.init_std.
+            scale = 50 / np.sqrt(dims[-1] + 1)
+            self.w.setdefault(name, nn.Parameter(*dims, mean=mean, init_scale=scale, **split))
+            return np.zeros(dims)
+
+        _run_on_arrays(blocks, declare, np.zeros((1, 1), int), None)
+        f = SimpleNamespace(**vars(nn), weight=lambda name, *_, **__: self.w[name])
+        self.embed, *self.blocks, self.head = (_module(partial(block, f)) for block in blocks)
+
+
+def _module(forward):
+    module = nn.Module()
+    module.forward = forward
+    return module
+
+
+def _run_on_arrays(blocks, weight, tokens, step):
+    f, values = reference.Ops(tokens.shape[1], tokens.size, step), tokens.ravel()
+    f.weight = weight
+    for block in blocks:
+        values = block(f, *values) if isinstance(values, tuple) else block(f, values)
+        f.next_block()
+    return values
+
+
+def reference_loss(blocks, weights, tokens, targets, step=None):
+    logits = _run_on_arrays(blocks, lambda name, *_, **__: weights[f"w.{name}"], tokens, step)
+    return reference.cross_entropy(logits, targets)
+
+
+def dense(f, x, name, inputs=WIDTH, outputs=WIDTH, *, split=None, bias=False, heads=None):
+    axis = {None: None, "column": "rows", "row": "columns"}[split]
+    weight = f.weight(name, outputs, inputs, split=axis, heads=heads)
+    cut = {"split": "columns", "heads": heads} if split == "column" else {}
+    return f.linear(x, weight, f.weight(f"{name}_bias", outputs, **cut) if bias else None)
+
+
+def row(f, name, width=WIDTH, **split):
+    return f.weight(name, width, mean=1, **split)
+
+
+def embed(f, ids):
+    return f.embedding(ids, f.weight("table", VOCAB, WIDTH, split="rows"))
+
+
+def head(f, x):
+    return dense(f, x, "head", outputs=VOCAB, split="column")
+
+
+def attend(f, x, name, heads, kv_heads, size, rate=0, width=WIDTH, bias=False):
+    q, k, v = (
+        dense(f, x, name + part, width, n * size, split="column", heads=n, bias=bias)
+        for part, n in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
+    )
+    if size % 2 == 0:
+        q, k = f.rotary(q, size, 50), f.rotary(k, size, 50)
+    mixed = f.attention(q, k, v, size, rate)
+    return dense(f, mixed, name + "o", heads * size, width, split="row", heads=heads, bias=bias)
+
+
+def _residual_norm(f, x):
+    total = x + dense(f, x, "a")
+    return f.layer_norm(total, row(f, "g"), row(f, "b")) + total
+
+
+def _sum_used_before_its_norm(f, x):
+    total = x + dense(f, x, "a")
+    return f.tanh(total) + f.rms_norm(total, row(f, "g"))
+
+
+def _activation_used_twice(f, x):
+    gate = f.silu(dense(f, x, "a"))
+    return gate * dense(f, x, "b") + gate
+
+
+def _unused_value(f, x):
+    f.gelu(dense(f, x, "spare"))
+    return dense(f, x, "a")
+
+
+LAYERS = {
+    "linear": lambda f, x: dense(f, dense(f, x, "a", outputs=1), "b", inputs=1, bias=True),
+    "gelu": lambda f, x: f.gelu(3 * x),
+    "silu": lambda f, x: f.silu(3 * x),
+    "relu": lambda f, x: f.relu(x),
+    "tanh": lambda f, x: f.tanh(3 * x),
+    "rms_norm": lambda f, x: f.rms_norm(x, row(f, "g"), 0.1),
+    "layer_norm": lambda f, x: f.layer_norm(x, row(f, "g"), row(f, "b"), 0.1),
+    "layer_norm without a bias": lambda f, x: f.layer_norm(x, row(f, "g")),
+    "dropout": lambda f, x: f.dropout(x, 0.3) + f.dropout(x, 0.6),
+    "rotary": lambda f, x: dense(f, f.rotary(dense(f, x, "a", outputs=18), 6), "b", inputs=18),
+    "attention": lambda f, x: attend(f, 3 * x, "a", 3, 3, 5),
+    "grouped attention with dropout": lambda f, x: attend(f, 3 * x, "a", 6, 2, 6, 0.3, bias=True),
+    "attention to itself": lambda f, x: f.attention(x, x, x, WIDTH),
+    "positions": lambda f, x: x * f.embedding(f.positions(), f.weight("p", 40, WIDTH)),
+    "arithmetic": lambda f, x: (1 - x) ** 3 / 4 - (-x) * (2 + x) - 0.5 + x**1 + x**4,
+    "numpy's numbers": lambda f, x: np.float32(2) * x + np.int64(1) - x / np.float64(3),
+    "identity": lambda f, x: x,
+    "a value twice": lambda f, x: (x + x) * (x * x),
+    "a weight twice": lambda f, x: dense(f, f.tanh(dense(f, x, "a")), "a") + dense(f, x, "b"),
+    "rows for all": lambda f, x: row(f, "a") * x + row(f, "b") - (x - row(f, "a")) * row(f, "c"),
+    "a computed gain": lambda f, x: f.rms_norm(x, 1 + f.weight("g", WIDTH)),
+    "a computed matrix": lambda f, x: f.linear(
+        x, f.tanh(dense(f, f.weight("a", WIDTH, 2), "b", inputs=2)) * row(f, "g")
+    ),
+    "a normalised matrix": lambda f, x: f.linear(
+        x, f.rms_norm(f.weight("a", WIDTH, WIDTH), row(f, "g")), row(f, "g") * row(f, "g")
+    ),
+    "a residual that joins its norm": _residual_norm,
+    "a residual that cannot": _sum_used_before_its_norm,
+    "a gate that joins its activation": lambda f, x: dense(f, x, "a") * f.gelu(dense(f, x, "b")),
+    "a gate that cannot": _activation_used_twice,
+    "a value that gates itself": lambda f, x: f.silu(x) * x,
+    "products with and without biases": lambda f, x: sum(
+        f.tanh(dense(f, x, name, bias=name < "c")) for name in "acbd"
+    ),
+    "an unused value": _unused_value,
+}
+
+
+def _rejoined(f, x):
+    """Each term joins split features again, by another way."""
+    wide = dense(f, x, "up", outputs=19, split="column", bias=True)
+    return (
+        dense(f, f.tanh(wide), "whole", inputs=19)
+        + dense(f, f.layer_norm(wide, row(f, "g", 19), row(f, "b", 19)), "down", 19, split="row")
+        + dense(f, f.dropout(wide * row(f, "gain", 19), 0.2), "out", 19, split="row", bias=True)
+        + f.silu(dense(f, x, "side", split="column")) * x * row(f, "cut", split="columns")
+    )
+
+
+def _soft_capped(f, x):
+    return 3 * f.tanh(head(f, x) / 3)
+
+
+SKETCHES = {name: [embed, layer, head] for name, layer in LAYERS.items()} | {
+    "no layers": [embed, head],
+    "a soft-capped head": [embed, _soft_capped],
+    "a tied head, and a table that is computed": [
+        lambda f, ids: f.embedding(ids, 2 * f.weight("table", VOCAB, WIDTH, split="rows")),
+        lambda f, x: f.linear(x, f.weight("table", VOCAB, WIDTH), row(f, "b", VOCAB)),
+    ],
+    "a layer that is repeated": [embed, *[_residual_norm] * 3, head],
+    "tuples, with repeated and unused members": [
+        lambda f, ids: (embed(f, ids),) * 3,
+        lambda f, x, y, _: (y, dense(f, x, "a", outputs=3), f.tanh(x), x * y),
+        lambda f, x, _, y, z: (dense(f, x + y, "b"), z),
+        lambda f, x, z: head(f, x * z),
+    ],
+    "features joined again, and an unsplit head": [
+        lambda f, ids: f.embedding(ids, f.weight("table", VOCAB, WIDTH, split="columns")),
+        _rejoined,
+        lambda f, x: (x + attend(f, x, "a", 8, 2, 2, 0.2), dense(f, x, "carry", split="column")),
+        lambda f, x, y: f.rms_norm(x * y, row(f, "norm")),
+        lambda f, x: dense(f, x, "head", outputs=VOCAB, bias=True),
+    ],
+}
+
+
+def _random_block(seed, width, f, *inputs):
+    """Up to a dozen ops, each on any earlier values, with weights that are split in any way."""
+    dice, values, names = random.Random(seed), list(inputs), iter(range(1000))
+
+    def weight(*dims):
+        name = f"{seed}_{next(names)}"
+        split = dice.choice([None, None, "columns", "rows" if len(dims) == 2 else None])
+        made = f.weight(name, *dims, mean=2 - len(dims), split=split)
+        computed = [
+            lambda: made * 0.5 + 0.1,
+            lambda: f.tanh(made) * weight(dims[-1]),
+            lambda: made + weight(*dims) * 0.3,
+            lambda: f.linear(made, weight(dims[-1], dims[-1])),
+            lambda: f.rms_norm(made, weight(dims[-1])) * 0.3,
+        ]
+        return dice.choice(computed)() if dice.random() < 0.15 else made
+
+    def value():
+        return values[-1] if dice.random() < 0.5 else dice.choice(values)
+
+    def maybe_row(features=width):
+        return weight(features) if dice.random() < 0.5 else None
+
+    def activation():
+        return getattr(f, dice.choice(["gelu", "silu", "tanh"]))
+
+    steps = [
+        *[lambda: f.linear(value(), weight(width, width), maybe_row())] * 4,
+        *[lambda: value() + value()] * 2,
+        lambda: activation()(value()),
+        lambda: f.tanh(value()) * value(),
+        lambda: value() * weight(width),
+        lambda: weight(width) + value(),
+        lambda: 0.3 - value() / 2,
+        lambda: f.rms_norm(value(), weight(width), 0.1),
+        lambda: f.layer_norm(value(), weight(width), maybe_row(), 0.1),
+        lambda: f.dropout(value(), 0.2),
+        lambda: f.attention(value(), value(), value(), width // 4, dice.choice([0, 0.2])),
+        lambda: f.rotary(value(), width // 4),
+        lambda: value() + f.embedding(f.positions(), weight(16, width)),
+    ]
+    if len(inputs) == 1 and seed.endswith("embed"):
+        values = [f.embedding(inputs[0], weight(VOCAB, width))]
+    for _ in range(dice.randrange(13)):
+        values.append(dice.choice(steps)())
+    if not seed.endswith("head"):
+        return tuple(value() for _ in range(dice.randint(1, 3)))
+    values = [f.linear(f.tanh(value() + value()), weight(VOCAB, width), maybe_row(VOCAB))]
+    for _ in range(dice.randrange(3)):
+        last = values[-1]
+        values.append(
+            dice.choice(
+                [
+                    activation(),
+                    lambda x: x * weight(VOCAB),
+                    lambda x: x + value(),
+                    lambda x: x + f.linear(inputs[0], weight(VOCAB, width)),
+                    lambda x: f.dropout(x, 0.2),
+                    lambda x: f.rms_norm(x, weight(VOCAB), 0.1),
+                ]
+            )(last)
+        )
+    return values[-1]
+
+
+def sketch(name):
+    """One of SKETCHES, or for a number, a tangle of ops that is drawn from it."""
+    if name in SKETCHES:
+        return SKETCHES[name]
+    return [partial(_random_block, f"{name}{part}", 8) for part in ("embed", "a", "b", "head")]
