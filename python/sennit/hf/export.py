@@ -28,17 +28,19 @@ def export(run: str, folder: Path, dtype: str | None) -> str:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refusal(f"cannot make the folder {folder}: {error.strerror}") from None
-    if (folder / "model.safetensors").exists() or (folder / "config.json").exists():
-        _refuse_foreign(folder)
+    earlier = _earlier_export(folder)
 
     tensors = counterparts(family, checkpoint.shapes)
     shapes = [(name, tensor.dims) for name, tensor in tensors.items()]
-    metadata = {"format": "pt", "exported_by": "sennit"}
+    metadata = {"format": "pt", "exported_by": "sennit", "beside": json.dumps(sorted(files))}
     writer = SafetensorsWriter(str(folder / "model.safetensors"), shapes, dtype, metadata)
     for tensor in tensors.values():
         _copy(checkpoint, tensor, writer)
     writer.close()
     try:
+        for file in folder.iterdir():
+            if file.name in earlier and file.name not in files:
+                file.unlink()
         for name, content in files.items():
             (folder / name).write_bytes(content)
     except OSError as error:
@@ -50,13 +52,16 @@ def export(run: str, folder: Path, dtype: str | None) -> str:
     return done
 
 
-def _refuse_foreign(folder: Path) -> None:
-    """An earlier export may be replaced, but not a model from elsewhere, such as the pretrained."""
+def _earlier_export(folder: Path) -> list[str]:
+    """The files that one wrote beside its weights. A model from elsewhere is never replaced."""
+    if not (folder / "model.safetensors").exists() and not (folder / "config.json").exists():
+        return []
     try:
         with (folder / "model.safetensors").open("rb") as file:
             header = file.read(min(int.from_bytes(file.read(8), "little"), 1 << 26))
-        if json.loads(header)["__metadata__"]["exported_by"] == "sennit":
-            return
+        metadata = json.loads(header)["__metadata__"]
+        if metadata["exported_by"] == "sennit":
+            return list(json.loads(metadata["beside"]))
     except (OSError, ValueError, LookupError, TypeError):
         pass
     raise Refusal(f"{folder} holds a model that Sennit did not export; choose another folder")

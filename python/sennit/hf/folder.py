@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sennit._core import Refusal, SafetensorsFile
-from sennit.hf.names import counterparts
+from sennit.hf.names import Counterpart, counterparts
 
 _WEIGHTS = "model.safetensors"
 # Tensors that published files hold, and that are no parameters.
@@ -62,12 +62,12 @@ class PretrainedWeights:
 
     def __init__(self, folder: Path, family: str, shapes: Mapping[str, Sequence[int]]) -> None:
         # A file saved from the bare model, without its head, lacks the first part of each name.
-        stored = {}
+        stored: dict[str, tuple[SafetensorsFile, str, list[int]]] = {}
         for path in _weight_files(folder):
             file = SafetensorsFile(str(path))
             stored |= {_bare(name): (file, name, dims) for name, dims in file.shapes.items()}
 
-        self._sources = {}
+        self._sources: dict[str, tuple[SafetensorsFile, str, Counterpart]] = {}
         for name, tensor in counterparts(family, shapes).items():
             if _bare(name) not in stored:
                 raise Refusal(f"{folder} has no tensor {name}, which the model needs")
@@ -75,9 +75,20 @@ class PretrainedWeights:
             if dims != tensor.dims:
                 raise Refusal(f"{folder}: {name} is {dims}, but the model needs {tensor.dims}")
             self._sources |= dict.fromkeys(tensor.parts, (file, stored_name, tensor))
-        stored.pop("lm_head.weight", None)  # a tied head may be stored all the same
+        if head := stored.pop("lm_head.weight", None):  # a tied head may be stored all the same
+            self._check_tied(folder, *head)
         if extra := [name for name in stored if not name.endswith(_BUFFERS)]:
             raise Refusal(f"{folder} has the tensor {extra[0]}, for which the model has no place")
+
+    def _check_tied(self, folder: Path, file: SafetensorsFile, name: str, dims: list[int]) -> None:
+        """A head that has learned by itself differs in every row, so a few tell."""
+        embedding, (_, _, tensor) = next(iter(self._sources.items()))
+        box = (0, min(tensor.dims[0], 16)), (0, tensor.dims[1])
+        if dims != tensor.dims or (file.read(name, *box) != self.read(embedding, *box)).any():
+            raise Refusal(
+                f"{folder}: {name} differs from the embedding, to which it is to be tied; set "
+                "model.tie_embeddings=false"
+            )
 
     def read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> NDArray[np.float32]:
         file, stored_name, tensor = self._sources[name]

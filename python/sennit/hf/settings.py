@@ -112,8 +112,10 @@ def _checked(key: str, value: object, where: str) -> object:
         return value
     if kind is int and type(value) is int and 0 < value < 2**31:
         return value
-    if kind is float and isinstance(value, int | float) and 0 <= value < 1e30:
-        return float(value)
+    if kind is float and isinstance(value, int | float):
+        fits = 0 <= value < 1 if key == "dropout" else 0 < value < 1e30
+        if fits:
+            return float(value)
     raise Refusal(f"{where} cannot be {value!r}")
 
 
