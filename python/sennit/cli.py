@@ -1,15 +1,19 @@
 """The `sennit` command: its arguments and its exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from sennit import _core, commands, launch
+from sennit.config import require_utf8
+from sennit.progress import discard_output
 
-_FAILED, _REFUSED, _INTERRUPTED = 1, 2, 130
+_FAILED, _REFUSED, _INTERRUPTED, _UNREAD = 1, 2, 130, 141
 _RUN_HELP = "a run directory, for its newest checkpoint, or DIR@STEP"
 
 
@@ -22,8 +26,16 @@ def _at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str],
     return number
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # A rank that has joined the job leaves it with the others, after rank 0 has spoken.
+        if launch.under_launcher() and _core.rank() != 0:
+            self.exit(_REFUSED)
+        super().error(message)
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    top = argparse.ArgumentParser(prog="sennit", description="Trains language models.")
+    top = _Parser(prog="sennit", description="Trains language models.")
     subparsers = top.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, act: Callable[..., None], text: str) -> Callable[..., object]:
@@ -59,11 +71,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("run", metavar="RUN", help=_RUN_HELP)
     add("-o", dest="output", required=True, metavar="DIR")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="the training's by default")
-    return top, subparsers.choices
+    return top, dict(subparsers.choices)
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     top, by_name = _parsers()
+    try:
+        # A corpus's files may have any names, and `prepare` does not record them.
+        require_utf8([] if words and words[0] == "prepare" else words)
+    except _core.Refusal as refusal:
+        top.error(str(refusal))
     if words and words[0] in by_name:  # so that overrides may follow -n too
         return by_name[words[0]].parse_intermixed_args(words[1:])
     return top.parse_args(words)
@@ -89,8 +106,13 @@ def _is_first_rank() -> bool:
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if words is None else words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         arguments.act(arguments)
+    except BrokenPipeError:
+        discard_output()
+        return _UNREAD
     except _core.Refusal as refusal:
         if _is_first_rank():
             print(f"sennit: {refusal}", file=sys.stderr, flush=True)

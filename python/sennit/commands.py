@@ -7,7 +7,7 @@ from pathlib import Path
 from sennit import _core, launch
 from sennit.config import Config
 from sennit.job import together
-from sennit.progress import show_progress
+from sennit.progress import say, show_progress
 from sennit.trainer import Trainer, open_run
 
 
@@ -15,8 +15,8 @@ def _load(arguments: Namespace, command: str) -> Config:
     """The config, on every rank. With -n it is checked here, and the command starts again."""
     config = together(lambda: Config(_core.load_config(arguments.config, arguments.overrides)))
     if arguments.ranks is not None and (arguments.ranks > 1 or launch.under_launcher()):
-        # mpirun takes a lone ":" for its own, so the path is made one that cannot be that.
-        file = str(Path(arguments.config).absolute())
+        # mpirun takes a lone ":" for its own.
+        file = "./:" if arguments.config == ":" else arguments.config
         launch.relaunch(arguments.ranks, [command, file, *arguments.overrides])
     return config
 
@@ -30,7 +30,7 @@ def train(arguments: Namespace) -> None:
             for _ in trainer:
                 pass
             return
-        print(trainer.summary, end="", flush=True)
+        say(trainer.summary.rstrip())
         if trainer.steps_done >= trainer.last_step:
             print(f"nothing to do: the run is at step {trainer.steps_done}")
         else:

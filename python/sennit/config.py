@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sennit import _core
@@ -31,7 +31,18 @@ def load_config(
 ) -> Config:
     """Reads a YAML file, if there is one, and applies overrides such as {"parallel.tensor": 2}."""
     words = [f"{key}={_as_yaml(value)}" for key, value in (overrides or {}).items()]
-    return Config(_core.load_config(None if path is None else os.fspath(path), words))
+    file = None if path is None else os.fspath(path)
+    require_utf8([file or "", *words])
+    return Config(_core.load_config(file, words))
+
+
+def require_utf8(words: Iterable[str]) -> None:
+    """Configs and checkpoints are UTF-8, and so is every path and setting that they may record."""
+    for word in words:
+        try:
+            word.encode()
+        except UnicodeEncodeError:
+            raise _core.Refusal(f"{word!a} is not UTF-8; rename or retype it") from None
 
 
 def _as_yaml(value: object) -> str:

@@ -1,5 +1,7 @@
 """Progress: a bar on a terminal, and plain lines in a job's log."""
 
+import os
+import sys
 import time
 from collections.abc import Iterable
 
@@ -7,6 +9,18 @@ from sennit._core import StepResult
 from sennit.launch import terminal_columns
 
 _SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str) -> None:
+    """Prints. Training goes on if the reader has left, since metrics.jsonl has it all."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        discard_output()
+
+
+def discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show_progress(results: Iterable[StepResult], done: int, last: int) -> None:
@@ -36,7 +50,7 @@ def _print_lines(results: Iterable[StepResult], last: int) -> None:
     due = 0.0
     for result in results:
         if _is_notable(result, last) or time.monotonic() >= due:
-            print(_line(result, last), flush=True)
+            say(_line(result, last))
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
 
 

@@ -82,12 +82,13 @@ class Trainer:
         return self._run.step_on(*together(lambda: (self._ids(tokens), self._ids(targets))))
 
     def _ids(self, values: ArrayLike) -> NDArray[np.int64]:
-        ids = np.asarray(values)
+        wanted = f"tokens and targets are integers, sequences by {self._seq_len}"
+        try:
+            ids = np.asarray(values)
+        except ValueError:
+            raise Refusal(f"{wanted}, not rows of several lengths; pad them") from None
         if ids.dtype.kind not in "iu" or ids.ndim != 2 or ids.shape[1] != self._seq_len:
-            raise Refusal(
-                f"tokens and targets are integers, sequences by {self._seq_len}, "
-                f"not {ids.dtype} of shape {ids.shape}"
-            )
+            raise Refusal(f"{wanted}, not {ids.dtype} of shape {ids.shape}")
         return ids.astype(np.int64)
 
     def evaluate(self) -> Evaluation:
