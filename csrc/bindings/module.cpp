@@ -9,4 +9,5 @@ PYBIND11_MODULE(_core, module) {
   bind_graph(module);
   bind_storage(module);
   bind_runtime(module);
+  bind_operations(module);
 }

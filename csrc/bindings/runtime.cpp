@@ -48,6 +48,7 @@ PieceSource source_from(const WeightReader& read) {
 }
 
 Array<float> whole(Trainer& trainer, const std::string& name, const std::string& slot) {
+  const auto watching = trainer.watch("reading a parameter of");
   const Parameter& parameter = trainer.engine().model().parameter(name);
   return Array<float>(parameter.dims,
                       gather(trainer.engine(), parameter, field_named(slot)).data());
@@ -81,6 +82,7 @@ void bind_trainer(py::module_& module) {
       .def_readonly("grad_norm", &StepResult::grad_norm)
       .def_readonly("lr", &StepResult::lr)
       .def_readonly("skipped", &StepResult::skipped)
+      .def_readonly("passed_over", &StepResult::passed_over)
       .def_readonly("tokens", &StepResult::tokens)
       .def_readonly("step_seconds", &StepResult::step_seconds)
       .def_readonly("tokens_per_second", &StepResult::tokens_per_second)
@@ -118,6 +120,11 @@ void bind_trainer(py::module_& module) {
            })
       .def("evaluate", &Trainer::evaluate, ReleaseGil())
       .def("save", &Trainer::save, ReleaseGil())
+      .def("together",
+           [](Trainer& trainer, const std::function<void()>& work) {
+             const auto watching = trainer.watch("checking the batch after");
+             together(trainer.engine().world, [&] { translating(work); });
+           })
       .def("whole", &whole)
       .def("held", &held);
 }

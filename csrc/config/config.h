@@ -23,6 +23,7 @@ struct RunConfig {
   Precision precision = Precision::automatic;
   std::optional<int> threads;
   bool deterministic = false;
+  double timeout = 600;  ///< seconds
 };
 
 /// The model is built in Python, where each family has its own defaults.
@@ -39,6 +40,7 @@ struct DataConfig {
   std::optional<std::string> train, validation, tokenizer;
   int seq_len = 0;
   bool shuffle = true;
+  std::vector<std::array<std::int64_t, 2>> skip_steps;  ///< each from a first to a last
 };
 
 struct TrainConfig {
@@ -98,6 +100,7 @@ struct CheckpointConfig {
 };
 
 struct DebugConfig {
+  bool check_finite = false;
   /// A seed: run instructions in a random order that the waits allow, and poison dead buffers.
   std::optional<std::int64_t> shuffle_order;
 };

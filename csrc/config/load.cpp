@@ -81,6 +81,11 @@ class Reader {
   }
 
   void check_rules() {
+    for (const auto& [first, last] : config_.data.skip_steps) {
+      if (first <= last) continue;
+      broken({"data.skip_steps"},
+             fmt::format("data.skip_steps has [{}, {}], which ends before it begins", first, last));
+    }
     const TrainConfig& train = config_.train;
     if (train.micro_batch > 0 && train.global_batch % *train.micro_batch != 0) {
       broken({"train.micro_batch", "train.global_batch"},

@@ -44,6 +44,8 @@ std::vector<Field<RunConfig>> run_keys() {
           "For each rank. `auto` shares the usable cores among a machine's ranks."),
       key("deterministic", &C::deterministic, Boolean{},
           "The same bits in every run on a GPU too, with slower attention."),
+      key("timeout", &C::timeout, Duration{},
+          "After so long without progress on any rank, the job ends and says which rank hangs."),
   };
 }
 
@@ -87,6 +89,8 @@ std::vector<Field<DataConfig>> data_keys() {
           "For data that does not name its own."),
       key("seq_len", &C::seq_len, kCount, "Tokens in a sample."),
       key("shuffle", &C::shuffle, Boolean{}, "Whether each epoch has its own random order."),
+      key("skip_steps", &C::skip_steps, List{List<Integer>{kLong, "[first, last]"}, "a list"},
+          "Steps that pass over their data and change no weight. The others keep their data."),
   };
 }
 
@@ -173,6 +177,8 @@ std::vector<Field<CheckpointConfig>> checkpoint_keys() {
 
 std::vector<Field<DebugConfig>> debug_keys() {
   return {
+      key("check_finite", &DebugConfig::check_finite, Boolean{},
+          "Checks the output of every kernel, and fails at the first that is not finite."),
       key("shuffle_order", &DebugConfig::shuffle_order, Optional{kSeed},
           "A seed. Runs instructions in a random order that their waits allow, and poisons dead "
           "buffers. Results must not change."),

@@ -152,6 +152,13 @@ void Size::read(const Value& value, std::int64_t& member, const Site& site) {
   member = bytes;
 }
 
+void Duration::read(const Value& value, double& member, const Site& site) {
+  member = parse_duration(value.text).value_or(0);
+  if (member <= 0) site.reject(value);
+}
+
+Value Duration::write(double member) { return quoted(fmt::format("{}s", member)); }
+
 void StepsOrDuration::read(const Value& value, Interval& member, const Site& site) {
   if (const std::int64_t steps = parse_integer(value.text).value_or(-1); steps >= 0) {
     member = {.steps = steps};
@@ -163,7 +170,7 @@ void StepsOrDuration::read(const Value& value, Interval& member, const Site& sit
 }
 
 Value StepsOrDuration::write(const Interval& member) {
-  if (member.seconds > 0) return quoted(fmt::format("{}s", member.seconds));
+  if (member.seconds > 0) return Duration::write(member.seconds);
   return Integer::write(member.steps);
 }
 

@@ -72,6 +72,13 @@ struct Size {
   static Value write(std::int64_t member) { return Integer::write(member); }
 };
 
+/// In seconds.
+struct Duration {
+  static std::string takes() { return "a duration such as 30s, 10min or 2h"; }
+  static void read(const Value& value, double& member, const Site& site);
+  static Value write(double member);
+};
+
 struct StepsOrDuration {
   static std::string takes() { return "a number of steps, or a duration such as 30s, 10min or 2h"; }
   static void read(const Value& value, Interval& member, const Site& site);

@@ -35,4 +35,22 @@ std::string format_bytes(std::int64_t bytes) {
   return fmt::format("{:.1f} {}", amount, units[unit]);
 }
 
+std::string format_runs(const std::vector<int>& numbers) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ",", numbers[first]);
+    if (last > first) text += fmt::format("-{}", numbers[last]);
+  }
+  return text;
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  if (ranks.size() == 1) return fmt::format("rank {}", ranks[0]);
+  constexpr std::size_t kLongest = 60;
+  const std::string runs = format_runs(ranks);
+  if (runs.size() <= kLongest) return "ranks " + runs;
+  return fmt::format("{} ranks ({},...)", ranks.size(), runs.substr(0, runs.rfind(',', kLongest)));
+}
+
 }  // namespace sennit

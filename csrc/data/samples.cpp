@@ -20,17 +20,21 @@ std::int64_t Samples::per_epoch() const { return (file_->size() - 1) / seq_len_;
 
 std::uint64_t Samples::fingerprint() const { return file_->fingerprint(); }
 
-void Samples::read(std::int64_t position, std::int64_t vocabulary,
-                   std::span<std::int32_t> tokens) const {
+std::int64_t Samples::first_token(std::int64_t position) const {
   expect(position >= 0, "a sample's position is not negative");
-  expect(std::ssize(tokens) - 1 == seq_len_, "a sample has seq_len + 1 tokens");
   const std::int64_t samples = per_epoch(), epoch = position / samples;
   std::int64_t sample = position % samples;
   if (shuffle_seed_) {
     const random::Key key = random::fold(random::fold(*shuffle_seed_, "sample order"), epoch);
     sample = shuffled(key, samples, sample);
   }
-  file_->read(sample * seq_len_, vocabulary, tokens);
+  return sample * seq_len_;
+}
+
+void Samples::read(std::int64_t position, std::int64_t vocabulary,
+                   std::span<std::int32_t> tokens) const {
+  expect(std::ssize(tokens) - 1 == seq_len_, "a sample has seq_len + 1 tokens");
+  file_->read(first_token(position), vocabulary, tokens);
 }
 
 }  // namespace sennit

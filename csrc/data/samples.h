@@ -21,6 +21,8 @@ class Samples {
   /// Equal for copies of one data set, wherever they lie. Takes constant time.
   std::uint64_t fingerprint() const;
 
+  /// Where in the file the sample at `position` begins.
+  std::int64_t first_token(std::int64_t position) const;
   /// Fills `seq_len + 1` tokens without allocating. Refuses a token outside [0, vocabulary).
   void read(std::int64_t position, std::int64_t vocabulary, std::span<std::int32_t> tokens) const;
 

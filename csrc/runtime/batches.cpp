@@ -3,7 +3,22 @@
 #include <algorithm>
 #include <exception>
 
+#include "core/random.h"
+#include "runtime/signals.h"
+
 namespace sennit {
+
+Samples training_samples(const Config& config) {
+  const DataConfig& data = config.data;
+  if (!data.train) refuse("there is nothing to train on; set data.train");
+  const random::Key order = random::fold(config.run.seed, "samples");
+  return {*data.train, data.seq_len, data.shuffle ? std::optional(order) : std::nullopt};
+}
+
+bool passes_over(const DataConfig& data, std::int64_t step) {
+  return std::ranges::any_of(data.skip_steps,
+                             [&](const auto& span) { return span[0] <= step && step <= span[1]; });
+}
 
 BatchLoader::BatchLoader(Engine& engine)
     : engine_(engine),
@@ -20,14 +35,15 @@ std::int64_t BatchLoader::fill_and_count(const Fill& fill) {
   } catch (const Error&) {
     failure = std::current_exception();
   }
-  // One message a step carries both the count and the news that a rank met bad data.
-  std::array<std::int64_t, 2> sums = {0, failure ? 1 : 0};
-  auto& [count, failures] = sums;
+  // One message a step carries the count, and the news that a rank met bad data or a signal.
+  std::array<std::int64_t, 3> sums = {0, failure ? 1 : 0, StopSignals::pending() ? 1 : 0};
+  auto& [count, failures, signals] = sums;
   if (at_.pipeline == 0 && at_.tensor == 0) {
     count = std::ssize(batch.targets) -
             std::count(batch.targets.begin(), batch.targets.end(), kIgnored);
   }
   engine_.world.sum(sums);
+  stop_is_asked_ = signals > 0;
   if (failures > 0) {
     together(engine_.world, [&] {
       if (failure) std::rethrow_exception(failure);

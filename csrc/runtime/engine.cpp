@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "core/progress.h"
 #include "program/verifier/verifier.h"
+#include "runtime/alone.h"
 #include "storage/file.h"
 
 namespace sennit {
@@ -67,6 +69,9 @@ void Engine::compile(const Config& config, const std::vector<Purpose>& purposes)
         compilers_.emplace_back(model_, resolved, config.optimizer, purpose, at.data, at.tensor);
     programs_.push_back(made.link(at.pipeline, config.debug.shuffle_order.has_value()));
     verify(made, programs_.back());
+    if (purpose == Purpose::train && config.debug.check_finite) {
+      probes_ = passes::probe_outputs(programs_.back());
+    }
   }
   state_ = compiler().state(at.pipeline);
 }
@@ -84,15 +89,34 @@ Batch Engine::batch() const {
           column<float>(BatchField::loss_weights)};
 }
 
+std::span<const double> Engine::probe_sums() const {
+  const std::byte* start = machine_->address(program().buffers[probes_.host_sums]);
+  return {reinterpret_cast<const double*>(start), probes_.kernels.size()};
+}
+
+Standing Engine::standing() const {
+  Standing all;
+  for (const std::unique_ptr<Executor>& executor : executors_) {
+    Standing own = executor->standing();
+    own.progress += all.progress;
+    if (all.place.empty()) all = own;  // one program at a time runs
+    all.progress = own.progress;
+  }
+  return all;
+}
+
 Totals Engine::run(Purpose purpose) {
   const auto found = std::find_if(compilers_.begin(), compilers_.end(),
                                   [&](const Compiler& made) { return made.purpose == purpose; });
   expect(found != compilers_.end(), "the engine has a program for the purpose");
   Executor* executor = executors_[found - compilers_.begin()].get();
   // A program's waits reach back into its own last iteration, but not into another program's.
-  if (executor != running_) drain();
-  running_ = executor;
-  executor->run();
+  or_end_job(world, [&] {
+    if (executor != running_) drain();
+    running_ = executor;
+    executor->run();
+  });
+  ++host_progress;
   Totals totals;
   std::memcpy(&totals, machine_->address(program().buffers[state_.host_totals]), sizeof totals);
   return totals;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "program/compiler.h"
+#include "program/passes/probe_outputs.h"
 #include "runtime/executor.h"
 
 namespace sennit {
@@ -33,6 +34,12 @@ class Engine {
   const Device& device() const { return *backend_.device; }
   /// The first purpose's.
   const Program& program() const { return programs_.front(); }
+  Executor& executor() { return *executors_.front(); }
+  /// Of `debug.check_finite`, as of the last training step.
+  const passes::Probes& probes() const { return probes_; }
+  std::span<const double> probe_sums() const;
+  /// Any thread may ask.
+  Standing standing() const;
 
   Batch batch() const;
   /// Runs the batch on every rank. Training's update goes on after this returns.
@@ -53,6 +60,7 @@ class Engine {
   std::deque<Compiler> compilers_;
   State state_;
   std::vector<Program> programs_;
+  passes::Probes probes_;
   std::optional<Machine> machine_;
   std::vector<std::unique_ptr<Executor>> executors_;
   Executor* running_ = nullptr;

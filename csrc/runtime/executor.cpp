@@ -67,6 +67,7 @@ Executor::Executor(const Machine& machine, const Program& program) : program_(pr
     if (!bound_[index].ended) bound_[index].ended = machine.device().make_event();
   };
   observe(program.result);
+  for (const int index : milestones(program)) observe(index);
   for (const Instruction& instruction : program.instructions) {
     for (const int index : instruction.waits) observe(index);
   }
@@ -85,8 +86,13 @@ Executor::~Executor() {
 void Executor::run() {
   for (std::size_t i = 0; i < bound_.size(); ++i) {
     const auto& [stream, operation, ended] = bound_[i];
+    const bool pauses = timing_ && stream == streams_[kComputeStream] &&
+                        (i == 0 || i == program_.result || !program_.instructions[i].waits.empty());
+    if (pauses && i > 0) stopwatch_.stop(*stream);
+    if (i == program_.result) timing_ = false;
     // A wait sees an event's latest record, so one that looks ahead finds the last iteration's.
     for (const int index : program_.instructions[i].waits) stream->wait(*bound_[index].ended);
+    if (pauses && timing_) stopwatch_.start(*stream);
     operation->enqueue(*stream);
     if (ended) stream->record(*ended);
   }

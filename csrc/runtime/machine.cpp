@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/progress.h"
 #include "core/text.h"
 
 namespace sennit {
@@ -46,11 +47,13 @@ void Machine::upload(const Buffer& to, std::int64_t offset,
                      std::span<const std::byte> bytes) const {
   compute_->copy(address(to) + offset, bytes.data(), std::ssize(bytes));
   compute_->synchronize();
+  ++host_progress;
 }
 
 void Machine::download(const Buffer& from, std::int64_t offset, std::span<std::byte> bytes) const {
   compute_->copy(bytes.data(), address(from) + offset, std::ssize(bytes));
   compute_->synchronize();
+  ++host_progress;
 }
 
 }  // namespace sennit

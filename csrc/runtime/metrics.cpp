@@ -64,6 +64,11 @@ void MetricsLog::append(const StepResult& result) {
   line.add("step_seconds", result.step_seconds);
   line.add("tokens_per_second", result.tokens_per_second);
   line.add("checkpoint_stall_seconds", result.checkpoint_stall_seconds);
+  if (result.samples > 0) {
+    line.add("first_sample", result.first_sample);
+    line.add("samples", result.samples);
+  }
+  if (result.passed_over) line.add("passed_over", true);
   if (result.validation_loss) line.add("validation_loss", *result.validation_loss);
   const std::string_view text = line.finish();
   if (std::fwrite(text.data(), text.size(), 1, file_.get()) != 1 || std::fflush(file_.get()) != 0) {

@@ -13,6 +13,9 @@ struct StepResult {
   std::int64_t step = 0;
   double loss = 0, grad_norm = 0, lr = 0;
   bool skipped = false;
+  bool passed_over = false;  ///< skipped because of `data.skip_steps`
+  /// The step's positions in the order of `data.train`; none for a batch of the caller's.
+  std::int64_t first_sample = 0, samples = 0;
   std::int64_t tokens = 0;  ///< trained on so far
   double step_seconds = 0, tokens_per_second = 0, checkpoint_stall_seconds = 0;
   std::optional<double> validation_loss;

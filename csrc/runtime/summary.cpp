@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "runtime/diagnosis.h"
 
 namespace sennit {
 namespace {
@@ -79,6 +80,7 @@ std::string summarize(const Engine& engine) {
   };
   line("model", describe_model(engine));
   line("device", engine.device().description());
+  if (const std::string fault = check_binding(world); !fault.empty()) line("warning", fault);
   line("mesh", describe_mesh(layout));
   if (layout.schedule.stages() > 1) line("stages", describe_stages(engine.compiler()));
   line("batch", fmt::format("{} x {} sequences of {} tokens on each data rank",

@@ -10,6 +10,8 @@
 #include "core/arithmetic.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "runtime/alone.h"
+#include "runtime/finite.h"
 #include "runtime/rate.h"
 #include "runtime/saving.h"
 #include "runtime/summary.h"
@@ -21,6 +23,18 @@ namespace {
 std::vector<Purpose> purposes_for(const Config& config, Purpose purpose) {
   if (purpose == Purpose::train && config.data.validation) return {purpose, Purpose::evaluate};
   return {purpose};
+}
+
+/// A run that saves nothing has nothing to gain from outliving a signal.
+std::optional<StopSignals> signals_for(const Config& config, Purpose purpose) {
+  const auto [steps, interval] = config.checkpoint.every;
+  if (purpose != Purpose::train || (steps == 0 && interval == 0)) return std::nullopt;
+  return std::make_optional<StopSignals>();
+}
+
+std::optional<RunLock> lock_for(World& world, const Config& config, Purpose purpose) {
+  if (purpose != Purpose::train) return std::nullopt;
+  return std::make_optional<RunLock>(world, config.run.dir);
 }
 
 std::int64_t count_steps(const Config& config, const std::optional<Samples>& training) {
@@ -55,7 +69,11 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
                  Purpose purpose)
     : config_(std::move(config)),
       purpose_(purpose),
+      signals_(signals_for(config_, purpose)),
+      lock_(lock_for(world, config_, purpose)),
       engine_(world, config_, std::move(model), purposes_for(config_, purpose)),
+      watchdog_(world, config_.run.timeout, [this] { return engine_.standing(); }),
+      stragglers_(engine_.layout().mesh),
       loader_(engine_),
       record_{.precision = std::string(name_of(engine_.layout().target.dtype)),
               .config = to_yaml(config_),
@@ -63,6 +81,7 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
               .tokenizer = source.tokenizer,
               .attachments = source.attachments},
       summary_(summarize(engine_)) {
+  const auto watching = watch("starting from");
   check_optimizer_groups(config_.optimizer, engine_.model());
   open_data();
   load_weights(source);
@@ -78,10 +97,7 @@ void Trainer::open_data() {
   together(world, [&] {
     if (data.validation || purpose_ == Purpose::evaluate) validation_ = validation_samples(data);
     if (purpose_ != Purpose::train) return;
-    const random::Key order = random::fold(config_.run.seed, "samples");
-    if (data.train)
-      training_.emplace(*data.train, data.seq_len,
-                        data.shuffle ? std::optional(order) : std::nullopt);
+    if (data.train) training_ = training_samples(config_);
     steps_ = count_steps(config_, training_);
   });
   // Ranks may read copies on their own disks, which have to be alike.
@@ -157,6 +173,7 @@ void Trainer::begin_step() {
   if (record_.step >= last_step()) {
     refuse("the run is at step {}, its last; raise train.steps to go on", record_.step);
   }
+  if (lock_) lock_->hold();
   if (started_) return;
   together(engine_.world, [&] {
     if (engine_.world.rank() != 0) return;
@@ -174,49 +191,87 @@ void Trainer::begin_step() {
   step_ended_ = saved_at_ = Clock::now();
 }
 
+template <class Load>
+StepResult Trainer::take_step(std::int64_t samples, const Load& load) {
+  const std::int64_t step = record_.step + 1;
+  const Watchdog::Watch watching(watchdog_, {"in", step});
+  begin_step();
+  StepResult result{.step = step, .lr = learning_rate(config_.optimizer, step, steps_)};
+  if (passes_over(config_.data, step)) {
+    result.skipped = result.passed_over = true;
+    result.loss = result.grad_norm = std::numeric_limits<double>::quiet_NaN();
+  } else {
+    const std::int64_t counted_tokens = load();
+    if (signals_ && loader_.stop_is_asked()) stop();
+    train(result, counted_tokens);
+  }
+  record_.step = step;
+  if (samples > 0) {
+    result.first_sample = record_.sources[0].samples;
+    record_.sources[0].samples += result.samples = samples;
+  }
+  finish_step(result);
+  return result;
+}
+
 StepResult Trainer::step() {
   if (!training_) refuse("there is nothing to train on; set data.train");
-  begin_step();
-  std::int64_t& position = record_.sources[0].samples;
-  const std::int64_t counted =
-      loader_.load(*training_, {position, std::numeric_limits<std::int64_t>::max()});
-  position += config_.train.global_batch;
-  return finish_step(counted);
+  return take_step(config_.train.global_batch, [&] {
+    return loader_.load(*training_,
+                        {record_.sources[0].samples, std::numeric_limits<std::int64_t>::max()});
+  });
 }
 
 StepResult Trainer::step(std::span<const std::int64_t> tokens,
                          std::span<const std::int64_t> targets) {
-  begin_step();
-  return finish_step(loader_.load(tokens, targets));
+  return take_step(0, [&] { return loader_.load(tokens, targets); });
 }
 
-StepResult Trainer::finish_step(std::int64_t counted_tokens) {
-  const std::int64_t step = ++record_.step;
-  StepResult result{.step = step, .lr = learning_rate(config_.optimizer, step, steps_)};
+void Trainer::stop() {
+  save();
+  StopSignals::acknowledge();
+  if (engine_.world.rank() == 0) {
+    fmt::print(stderr, "sennit: stopped by a signal; step {} is saved in {}\n", record_.step,
+               config_.run.dir);
+  }
+  throw Stopped();
+}
+
+void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
+  const std::int64_t step = result.step;
   const auto bias = [&](int moment) {
     return static_cast<float>(1 - std::pow(config_.optimizer.betas[moment], record_.updates + 1));
   };
   engine_.batch().header = {random::fold(random::fold(config_.run.seed, "dropout"), step),
                             {static_cast<float>(result.lr), bias(0), bias(1)}};
+  const bool timed = stragglers_.samples(step);
+  if (timed) engine_.executor().time_next_run();
   const Totals totals = engine_.run(Purpose::train);
+  if (timed) stragglers_.compare(engine_.world, step, engine_.executor().take_compute_time());
+  if (config_.debug.check_finite) check_finite(engine_, step);
 
-  const Clock::time_point now = Clock::now();
-  const std::int64_t tokens = std::int64_t{config_.train.global_batch} * config_.data.seq_len;
   result.loss = totals.loss / static_cast<double>(std::max<std::int64_t>(counted_tokens, 1));
   result.grad_norm = std::sqrt(totals.sum_squares);
   result.skipped = !std::isfinite(totals.sum_squares);
+  record_.updates += result.skipped ? 0 : 1;
+  record_.skipped_in_a_row = result.skipped ? record_.skipped_in_a_row + 1 : 0;
+}
+
+void Trainer::finish_step(StepResult& result) {
+  const Clock::time_point now = Clock::now();
+  const std::int64_t step = result.step;
+  const std::int64_t tokens =
+      result.passed_over ? 0 : std::int64_t{config_.train.global_batch} * config_.data.seq_len;
   result.tokens = record_.tokens += tokens;
   result.step_seconds = seconds(now - std::exchange(step_ended_, now));
   result.tokens_per_second = static_cast<double>(tokens) / result.step_seconds;
   result.checkpoint_stall_seconds = std::exchange(stall_seconds_, 0);
-  record_.updates += result.skipped ? 0 : 1;
-  record_.skipped_in_a_row = result.skipped ? record_.skipped_in_a_row + 1 : 0;
 
   const std::int64_t every = config_.train.eval_every;
   if (validation_ && every > 0 && (step % every == 0 || step == steps_)) {
     result.validation_loss = evaluate().loss;
   }
-  if (log_) log_->append(result);
+  if (log_) or_end_job(engine_.world, [&] { log_->append(result); });
   if (record_.skipped_in_a_row > config_.train.max_skipped_steps) {
     together(engine_.world, [&] {
       fail(
@@ -226,7 +281,6 @@ StepResult Trainer::finish_step(std::int64_t counted_tokens) {
     });
   }
   if (checkpoint_is_due()) save();
-  return result;
 }
 
 bool Trainer::checkpoint_is_due() {
@@ -241,11 +295,14 @@ bool Trainer::checkpoint_is_due() {
 
 Evaluation Trainer::evaluate() {
   if (!validation_) refuse("there is nothing to evaluate on; set data.validation");
+  const auto watching = watch("evaluating");
   return sennit::evaluate(engine_, loader_, *validation_, config_.train.eval_batches);
 }
 
 void Trainer::save() {
   if (saved_step_ == record_.step) return;
+  const auto watching = watch("saving");
+  if (lock_) lock_->hold();
   const Clock::time_point began = Clock::now();
   together(engine_.world, [&] {
     if (log_) log_->sync();

@@ -10,6 +10,10 @@
 #include "runtime/evaluation.h"
 #include "runtime/metrics.h"
 #include "runtime/parameters.h"
+#include "runtime/run_lock.h"
+#include "runtime/signals.h"
+#include "runtime/stragglers.h"
+#include "runtime/watchdog.h"
 
 namespace sennit {
 
@@ -34,12 +38,15 @@ class Trainer {
   std::int64_t last_step() const;
 
   /// Trains on the next batch of `data.train`, or on the caller's; then logs, evaluates and saves.
+  /// If a signal has asked any rank to stop, it saves instead, and throws `Stopped`.
   StepResult step();
   StepResult step(std::span<const std::int64_t> tokens, std::span<const std::int64_t> targets);
 
   Evaluation evaluate();
   void save();
   Engine& engine() { return engine_; }
+  /// For the caller's own calls among the ranks, which then cannot hang unseen.
+  Watchdog::Watch watch(const char* activity) { return {watchdog_, {activity, record_.step}}; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -48,13 +55,21 @@ class Trainer {
   void load_weights(const ModelSource& source);
   void adopt(const RunRecord& saved);
   void begin_step();
-  StepResult finish_step(std::int64_t counted_tokens);
+  template <class Load>
+  StepResult take_step(std::int64_t samples, const Load& load);
+  [[noreturn]] void stop();
+  void train(StepResult& result, std::int64_t counted_tokens);
+  void finish_step(StepResult& result);
   bool checkpoint_is_due();
   void note(std::string_view title, const std::string& text);
 
   const Config config_;
   const Purpose purpose_;
+  std::optional<StopSignals> signals_;
+  std::optional<RunLock> lock_;
   Engine engine_;
+  Watchdog watchdog_;
+  Stragglers stragglers_;
   BatchLoader loader_;
   std::optional<Samples> training_, validation_;
   std::int64_t steps_ = 0;

@@ -14,6 +14,7 @@
 #include <system_error>
 #include <utility>
 
+#include "core/progress.h"
 #include "storage/mutation.h"
 
 namespace sennit {
@@ -107,6 +108,7 @@ void File::read(std::int64_t offset, std::span<std::byte> bytes) const {
       throw FileError(fmt::format("cannot read {}: it ends before byte {}", path_, offset),
                       ENODATA);
     }
+    ++host_progress;
     offset += count;
     bytes = bytes.subspan(count);
   }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/progress.h"
 
 namespace sennit {
 namespace {
@@ -25,6 +26,7 @@ std::int64_t mutate(Mutation mutation, const std::function<std::int64_t(const Mu
     const auto* hook = active_hook.load();
     const int injected = hook != nullptr ? (*hook)(mutation) : 0;
     const std::int64_t result = injected != 0 ? -1 : call(mutation);
+    ++host_progress;
     if (injected != 0) errno = injected;
     // An interrupted close has released its descriptor, which another thread may hold by now.
     if (result >= 0 || errno != EINTR || mutation.kind == Mutation::Kind::close) return result;

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from sennit import _core, commands, launch
@@ -49,13 +50,29 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--tokenizer", default="bytes", help="bytes, a hub name, a folder or a tokenizer.json")
     add("--field", default="text", help="the key of a JSONL record's text")
 
-    for add in (
-        command("train", commands.train, "train, or resume what run.dir holds"),
-        command("eval", commands.evaluate, "loss and perplexity on data.validation"),
-    ):
+    def with_config(add: Callable[..., object]) -> Callable[..., object]:
         add("config", metavar="CONFIG", help="a YAML file")
         add("overrides", nargs="*", default=[], metavar="key=value")
+        return add
+
+    for add in (
+        with_config(command("train", commands.train, "train, or resume what run.dir holds")),
+        with_config(command("eval", commands.evaluate, "loss and perplexity on data.validation")),
+        command("doctor", commands.doctor, "check versions, devices, bindings and a collective"),
+    ):
         add("-n", dest="ranks", type=_at_least(1), help="start so many ranks with mpirun")
+
+    add = with_config(command("batch", commands.batch, "print what a step trains on"))
+    add("--step", type=_at_least(1), required=True, metavar="N")
+
+    text = "submit a Slurm job that saves and requeues; options after -- are for sbatch"
+    add = with_config(command("submit", commands.submit, text))
+    add("--nodes", type=_at_least(1), required=True, metavar="N")
+    add("--ranks-per-node", type=_at_least(1), metavar="N", help="one for each GPU (1)")
+    add("--setup", type=Path, metavar="FILE", help="a shell script to source first, for modules")
+    add("--restarts", type=_at_least(0), default=3, metavar="N", help="after crashes (3)")
+    add("--notice", type=_at_least(1), default=300, metavar="SECONDS", help="to save in (300)")
+    add("--dry-run", action="store_true", help="print the job's script, and submit nothing")
 
     add = command("generate", commands.generate, "sample from a checkpoint")
     add("run", metavar="RUN", help=_RUN_HELP)
@@ -81,6 +98,10 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         require_utf8([] if words and words[0] == "prepare" else words)
     except _core.Refusal as refusal:
         top.error(str(refusal))
+    if words and words[0] == "submit":
+        end = words.index("--") if "--" in words else len(words)
+        rest = argparse.Namespace(sbatch_options=words[end + 1 :])
+        return by_name["submit"].parse_intermixed_args(words[1:end], rest)
     if words and words[0] in by_name:  # so that overrides may follow -n too
         return by_name[words[0]].parse_intermixed_args(words[1:])
     return top.parse_args(words)

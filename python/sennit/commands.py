@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
 
 from sennit import _core, launch
@@ -25,6 +26,8 @@ def train(arguments: Namespace) -> None:
     config = _load(arguments, "train")
     if config["data.train"] is None:
         raise _core.Refusal("there is nothing to train on; set data.train")
+    if config["checkpoint.every"] != 0:
+        _core.catch_stop_signals()  # already, since fetching a model may take long
     with Trainer(config) as trainer:
         if trainer.rank != 0:
             for _ in trainer:
@@ -45,6 +48,30 @@ def evaluate(arguments: Namespace) -> None:
     if _core.rank() == 0:
         perplexity = math.inf if result.loss > 700 else math.exp(result.loss)
         print(f"loss {result.loss:.6f}  perplexity {perplexity:.4f}  over {result.tokens} tokens")
+
+
+def batch(arguments: Namespace) -> None:
+    from sennit.batch import show_batch
+
+    config = Config(_core.load_config(arguments.config, arguments.overrides))
+    for line in show_batch(config, arguments.step):
+        print(line)
+
+
+def doctor(arguments: Namespace) -> None:
+    from sennit.doctor import examine
+
+    if arguments.ranks is not None:
+        launch.relaunch(arguments.ranks, ["doctor"])
+    for line in examine():
+        print(line)
+
+
+def submit(arguments: Namespace) -> None:
+    from sennit.submit import Request, submit
+
+    request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
+    print(submit(arguments.config, arguments.overrides, request, arguments.dry_run))
 
 
 def prepare(arguments: Namespace) -> None:

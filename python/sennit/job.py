@@ -8,8 +8,11 @@ from sennit import _core
 T = TypeVar("T")
 
 
-def together(work: Callable[[], T]) -> T:
-    """Runs `work` on every rank. If it is refused on any, it is refused on all."""
+def together(work: Callable[[], T], run: _core.Trainer | None = None) -> T:
+    """Runs `work` on every rank. If it is refused on any, it is refused on all.
+
+    The watchdog of `run` then sees the wait.
+    """
     results: list[T] = []
     faults: list[Exception] = []
 
@@ -21,7 +24,7 @@ def together(work: Callable[[], T]) -> T:
             raise
 
     try:
-        _core.together(attempt)
+        (run or _core).together(attempt)
     except _core.Error:
         # A fault in the user's own code keeps its type and its traceback.
         if faults and not isinstance(faults[0], _core.Error):

@@ -33,6 +33,8 @@ def show_progress(results: Iterable[StepResult], done: int, last: int) -> None:
 
 
 def _line(result: StepResult, last: int) -> str:
+    if result.passed_over:
+        return f"step {result.step}/{last}  passed over, as data.skip_steps says"
     line = (
         f"step {result.step}/{last}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
         f"lr {result.lr:.3g}  {result.tokens_per_second:,.0f} tokens/s"

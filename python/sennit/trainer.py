@@ -30,6 +30,7 @@ class Trainer:
     """Trains `model`, or the config's, from where `run.dir` left off.
 
     Under mpirun or srun each process is one rank, and every rank makes the same calls.
+    After SIGUSR1 or SIGTERM to any rank, the next step saves instead and raises `SystemExit(75)`.
     """
 
     def __init__(self, config: Config, model: nn.Model | None = None) -> None:
@@ -79,7 +80,8 @@ class Trainer:
 
         A target of -100 does not count.
         """
-        return self._run.step_on(*together(lambda: (self._ids(tokens), self._ids(targets))))
+        batch = together(lambda: (self._ids(tokens), self._ids(targets)), self._run)
+        return self._run.step_on(*batch)
 
     def _ids(self, values: ArrayLike) -> NDArray[np.int64]:
         wanted = f"tokens and targets are integers, sequences by {self._seq_len}"
@@ -108,13 +110,11 @@ class Trainer:
         return self._run.whole(name, "gradient")
 
     def close(self) -> None:
-        """Frees the run's memory. It saves nothing that was not saved already."""
+        """Frees the run's memory and `run.dir`. It saves nothing that was not saved already."""
         self._open = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # After a failure within a step, closing would wait for transfers that never end.
-        if type(error) is not _core.Error:
-            self.close()
+        self.close()

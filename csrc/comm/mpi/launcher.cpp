@@ -1,5 +1,8 @@
 #include "comm/mpi/launcher.h"
 
+#include <mpi.h>
+
+#include <array>
 #include <charconv>
 #include <string_view>
 
@@ -46,6 +49,14 @@ void check_world_size(const Launch& launch, int world_size) {
     refuse("{} tasks were started ({}), but MPI joined {}; {}", launch.tasks, launch.variable,
            world_size, kRemedy);
   }
+}
+
+std::string mpi_library() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string_view all = text.data();
+  return std::string(all.substr(0, all.find_first_of(",\n")));
 }
 
 }  // namespace sennit

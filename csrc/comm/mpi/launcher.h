@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 
 namespace sennit {
 
@@ -17,5 +18,8 @@ std::optional<Launch> find_launch(const std::function<const char*(const char*)>&
 
 /// Tasks that MPI did not join would each train alone, into the same directory.
 void check_world_size(const Launch& launch, int world_size);
+
+/// The name and version of the MPI library. MPI need not have started.
+std::string mpi_library();
 
 }  // namespace sennit

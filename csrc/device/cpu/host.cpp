@@ -64,17 +64,6 @@ std::vector<int> affinity() {
   return cpus;
 }
 
-/// Such as "0-3,8".
-std::string format_mask(const std::vector<int>& mask) {
-  std::string text;
-  for (std::size_t first = 0, last = 0; first < mask.size(); first = ++last) {
-    while (last + 1 < mask.size() && mask[last + 1] == mask[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ",", mask[first]);
-    if (last > first) text += fmt::format("-{}", mask[last]);
-  }
-  return text;
-}
-
 }  // namespace
 
 Memory map_pages(std::int64_t bytes) {
@@ -158,7 +147,7 @@ ThreadPlan plan_threads(const Options& options, const Cpus& cpus) {
   return {.threads = options.threads,
           .warning = fmt::format("this rank has CPUs for only {} (CPU mask {}, {} on this host); "
                                  "ask for fewer threads, or give each rank more cores",
-                                 share, format_mask(cpus.mask),
+                                 share, format_runs(cpus.mask),
                                  options.local_ranks == 1
                                      ? "the only rank"
                                      : fmt::format("one of {} ranks", options.local_ranks))};

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdio>
+#include <exception>
+
+#include "comm/world.h"
+#include "core/error.h"
+
+namespace sennit {
+
+/// Runs work that may fail on this rank alone, at a point where the others cannot be told. They
+/// would wait for it, so among several ranks a failure ends the job, whatever the caller catches.
+template <class Work>
+void or_end_job(World& world, const Work& work) {
+  try {
+    work();
+  } catch (const std::exception& failure) {
+    if (world.size() == 1) throw;
+    const int rank = world.rank();
+    fmt::print(stderr, "sennit: rank {} (host {}) failed: {}\n", rank, world.host(rank),
+               failure.what());
+    world.abort(1);
+  }
+}
+
+}  // namespace sennit

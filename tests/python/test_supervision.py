@@ -1,0 +1,221 @@
+"""Signals, hangs, failures of one rank, and the run directory's lock."""
+
+import multiprocessing
+import os
+import re
+import resource
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sennit
+from harness import (
+    BATCH,
+    SEQ_LEN,
+    curve,
+    finish,
+    on_ranks,
+    run_sennit,
+    start,
+    tiny,
+    write_config,
+)
+from sennit import Refusal, Trainer, _core
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+ENDLESS = {"train.steps": 10**6, "checkpoint.every": 10**6}
+MESH = {"parallel.tensor": 2, "parallel.pipeline": 2}
+
+
+def wait_for(condition, job):
+    while not condition():
+        assert job.poll() is None, job.communicate()
+        time.sleep(0.01)
+
+
+def start_training(*changes, **options):
+    job = start("-m", "sennit", "train", write_config(ENDLESS, *changes), **options)
+    log = Path("run/metrics.jsonl")
+    wait_for(lambda: log.exists() and log.read_text().count("\n") >= 2, job)
+    return job
+
+
+def process_of(job, rank):
+    lists = Path(f"/proc/{job.pid}/task").glob("*/children")
+    for child in " ".join(file.read_text() for file in lists).split():
+        if f"OMPI_COMM_WORLD_RANK={rank}\0" in Path(f"/proc/{child}/environ").read_text():
+            return int(child)
+    raise LookupError(rank)
+
+
+def train_under_signals():
+    """Rank 2 is signalled at several moments of a run that mostly evaluates and saves."""
+    busy = {"data.validation": "train", "train.eval_every": 1, "checkpoint.every": 2}
+    config = {**MESH, **busy, "train.steps": 8, "train.eval_batches": 2, "model.dropout": 0.1}
+    with Trainer(tiny(config, {"run.dir": "unbroken"})) as trainer:
+        list(trainer)
+    stops = []
+    for number, delay in [(signal.SIGUSR1, 0), (signal.SIGTERM, 0.001), (signal.SIGUSR1, 0.03)]:
+        with Trainer(tiny(config)) as trainer, pytest.raises(SystemExit) as stop:
+            resumed = trainer.steps_done
+            sender = threading.Timer(delay, os.kill, (os.getpid(), number))
+            if trainer.rank == 2:
+                sender.start()
+            next(iter(trainer))
+            if trainer.rank == 2:
+                sender.join()
+            list(trainer)
+        stops.append([stop.value.code, _core.Checkpoint("run").step - resumed <= 1])
+        stops[-1].append(_core.Checkpoint("run").step)
+        _core.together(lambda: None)
+    with Trainer(tiny(config)) as trainer:
+        list(trainer)
+    return stops
+
+
+def test_a_signal_to_one_rank_stops_all_at_one_step_and_changes_no_bit():
+    first, *others = on_ranks(4, train_under_signals)
+    assert [stop[:2] for stop in first] == [[75, True]] * 3
+    assert others == [first] * 3
+    assert curve() == curve("unbroken")
+
+
+def test_the_command_saves_and_leaves_with_75():
+    job = start_training(ranks=2)
+    os.kill(process_of(job, 1), signal.SIGTERM)
+    said = finish(job, 75).stderr
+    step = curve()[-1]["step"]
+    assert said.count(f"step {step} is saved in run") == 1
+    assert _core.Checkpoint("run").step == step
+
+
+def test_signals_are_borrowed_and_a_forked_worker_stays_mortal():
+    heard = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+    try:
+        with Trainer(tiny(ENDLESS)) as trainer:
+            worker = multiprocessing.get_context("fork").Process(target=signal.pause)
+            worker.start()
+            worker.terminate()
+            worker.join()
+            assert worker.exitcode == -signal.SIGTERM
+            signal.raise_signal(signal.SIGUSR1)
+            with pytest.raises(SystemExit):
+                list(trainer)
+        signal.raise_signal(signal.SIGUSR1)
+        with Trainer(tiny(ENDLESS)) as trainer:
+            assert next(iter(trainer)).step == 1
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert heard == [True, True]
+
+
+def freeze_within_a_step(rank):
+    with Trainer(tiny(ENDLESS, {"parallel.pipeline": 3, "run.timeout": "2s"})) as trainer:
+        if trainer.rank == rank:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+        list(trainer)
+
+
+def linger_between_steps():
+    tokens = np.zeros((BATCH // 2, SEQ_LEN), int)
+    with Trainer(tiny({"run.timeout": "2s"})) as trainer:
+        trainer.step(tokens, tokens)
+        if trainer.rank == 1:
+            signal.pause()
+        trainer.step(tokens, tokens)
+
+
+def swallow_a_full_disk():
+    with Trainer(tiny(ENDLESS)) as trainer:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with pytest.raises(sennit.Error):
+            list(trainer)
+        signal.pause()
+
+
+def failure_of(ranks, function, *arguments):
+    call = f"import {__name__}; {__name__}.{function.__name__}(*{arguments})"
+    job = start("-c", call, ranks=ranks, env={"PYTHONPATH": str(Path(__file__).parent)})
+    return finish(job, 1).stderr
+
+
+def test_a_frozen_rank_0_is_named_with_where_the_others_stand():
+    said = failure_of(3, freeze_within_a_step, 0)
+    assert f"rank 0 is not responding (host {socket.gethostname()})" in said
+    assert said.count("not responding") == 1
+    for rank in (1, 2):
+        assert re.search(rf"rank {rank} \(host .*\) is in step \d+, .*waiting for rank", said)
+
+
+def test_a_rank_that_keeps_the_others_waiting_is_named():
+    said = failure_of(2, linger_between_steps)
+    assert re.search(r"rank 1 is not responding .*outside the trainer, after step 1", said)
+    assert re.search(r"rank 0 \(.* waiting for rank 1", said)
+
+
+def test_a_rank_that_fails_alone_ends_the_job_whatever_its_script_catches():
+    said = failure_of(2, swallow_a_full_disk)
+    assert re.search(r"rank 0 \(host .*\) failed: cannot write run/metrics.jsonl", said)
+
+
+def test_a_live_run_has_one_writer_and_any_readers_and_a_dead_one_blocks_nobody():
+    job = start_training({"checkpoint.every": 10, "checkpoint.keep": "all"})
+    try:
+        with pytest.raises(Refusal, match=rf"run is in use by another job \(process {job.pid} on"):
+            Trainer(tiny(ENDLESS))
+        wait_for(lambda: len(Path("run/metrics.jsonl").read_text().splitlines()) > 21, job)
+        run_sennit("eval", "run.yaml", "data.validation=validation")
+    finally:
+        job.kill()
+    with Trainer(tiny(ENDLESS)) as trainer:  # before the dead process is even reaped
+        assert trainer.steps_done >= 10
+    finish(job, -signal.SIGKILL)
+    assert not list(Path("run").glob("lock-*"))
+
+
+def test_a_lock_from_another_host_holds_for_as_long_as_it_is_touched():
+    lock = Path("run/lock-0123abcd")
+    lock.parent.mkdir()
+    lock.write_text("elsewhere 1 another-realm 1\n")
+    done = threading.Event()
+
+    def beat():
+        while not done.wait(0.05):
+            lock.touch()
+
+    heart = threading.Thread(target=beat)
+    heart.start()
+    try:
+        said = run_sennit("train", write_config(), status=2).stderr
+    finally:
+        done.set()
+        heart.join()
+    assert "in use by another job (process 1 on elsewhere)" in said
+    os.utime(lock, (0, 0))
+    Trainer(tiny()).close()
+    assert not lock.exists()
+
+
+def test_of_two_jobs_that_start_on_a_new_directory_one_gets_it():
+    with Trainer(tiny()) as late:
+        with Trainer(tiny()) as early:
+            next(iter(early))
+            with pytest.raises(Refusal, match="in use by another Trainer"):
+                next(iter(late))
+        with pytest.raises(Refusal, match="another job has written to run"):
+            late.save()
+
+
+def test_a_job_whose_lock_was_taken_stops_writing():
+    with Trainer(tiny(ENDLESS)) as trainer:
+        next(iter(trainer))
+        next(Path("run").glob("lock-*")).unlink()
+        with pytest.raises(sennit.Error, match="took this one for dead"):
+            list(trainer)
