@@ -17,12 +17,17 @@ class CudaEvent final : public Event {
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
     event_.reset(event);
+    check(cudaGetDevice(&gpu_), "tell its GPU");
   }
 
   cudaEvent_t handle() const { return event_.get(); }
 
+  /// The watchdog's thread asks too. It may not poll the monitor, and would open the first GPU.
   bool reached() override {
-    return monitor_->poll([this] { return has_ended(cudaEventQuery(handle())); });
+    check(cudaSetDevice(gpu_), "select the GPU");
+    const bool ended = has_ended(cudaEventQuery(handle()));
+    if (const std::exception_ptr failure = monitor_->failure()) std::rethrow_exception(failure);
+    return ended;
   }
 
   void synchronize() override {
@@ -32,6 +37,7 @@ class CudaEvent final : public Event {
  private:
   std::shared_ptr<Monitor> monitor_;
   Owned<cudaEvent_t, cudaEventDestroy> event_;
+  int gpu_ = 0;
 };
 
 cudaStream_t create_stream() {
