@@ -13,9 +13,14 @@ _PACKAGES = ("numpy", "tokenizers", "huggingface_hub")
 
 def examine() -> Iterator[str]:
     """The lines to print. Called by every rank, and only rank 0 gets any."""
+    if _core.rank() == 0:
+        yield from _versions()  # first, since the rest may be refused
     findings = _core.diagnose()
-    if _core.rank() != 0:
-        return
+    if _core.rank() == 0:
+        yield from findings.splitlines()
+
+
+def _versions() -> Iterator[str]:
     packages = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
     lines = {
         "sennit": importlib.metadata.version("sennit"),
@@ -24,7 +29,6 @@ def examine() -> Iterator[str]:
         "srun": _describe_program("srun"),
     }
     yield from (f"{title:<10}{text}" for title, text in lines.items())
-    yield from findings.splitlines()
 
 
 def _describe_program(name: str) -> str:
