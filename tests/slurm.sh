@@ -40,6 +40,7 @@ StateSaveLocation=$folder/controller
 SlurmctldPidFile=$folder/controller/pid
 SlurmdSpoolDir=$folder/node
 SlurmdPidFile=$folder/node/pid
+TmpFS=$folder
 # The node has more slots than the machine has cores, and no control groups.
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres

@@ -83,6 +83,8 @@ void bind_trainer(py::module_& module) {
       .def_readonly("lr", &StepResult::lr)
       .def_readonly("skipped", &StepResult::skipped)
       .def_readonly("passed_over", &StepResult::passed_over)
+      .def_readonly("first_sample", &StepResult::first_sample)
+      .def_readonly("samples", &StepResult::samples)
       .def_readonly("tokens", &StepResult::tokens)
       .def_readonly("step_seconds", &StepResult::step_seconds)
       .def_readonly("tokens_per_second", &StepResult::tokens_per_second)

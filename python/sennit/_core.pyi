@@ -106,6 +106,8 @@ class StepResult:
     lr: float
     skipped: bool
     passed_over: bool
+    first_sample: int
+    samples: int
     tokens: int
     step_seconds: float
     tokens_per_second: float

@@ -47,7 +47,8 @@ def submit(path: str, overrides: Sequence[str], request: Request, dry_run: bool)
     files[_SCRIPT] = script.encode(errors="surrogateescape")
 
     # What comes from the user goes in as arguments, since an #SBATCH line has no safe quoting.
-    command = ["sbatch", f"--job-name={run_dir.name}", f"--chdir={folder}"]
+    log = str(folder).replace("%", "%%") + "/slurm-%j.out"
+    command = ["sbatch", f"--job-name={run_dir.name}", f"--output={log}"]
     command += [*request.sbatch_options, str(folder / _SCRIPT)]
     if dry_run:
         return f"{script}\n" + "\n".join(f"# {line}" for line in shlex.join(command).split("\n"))
@@ -65,6 +66,8 @@ def _check(config: Config) -> None:
     """Finds now what would otherwise fail after hours in the queue."""
     if config["checkpoint.every"] == 0:
         raise Refusal("checkpoint.every is 0, so a requeued job would start afresh; set it")
+    if "\\" in str(Path(config["run.dir"]).absolute()):
+        raise Refusal("Slurm cannot write a log under a path with a backslash; change run.dir")
     _core.TrainingSamples(config._core)
     # This also fills the hub's cache, for the compute nodes, which may be offline.
     make_blueprint(config, None)
@@ -106,7 +109,7 @@ def _script(request: Request, run_dir: Path, folder: Path) -> str:
     options = [f"--nodes={request.nodes}", f"--signal=USR1@{request.notice}", "--requeue"]
     if request.ranks_per_node is not None:
         options.append(f"--ntasks-per-node={request.ranks_per_node}")
-    options += ["--output=slurm-%j.out", "--open-mode=append"]
+    options.append("--open-mode=append")
     variables = {
         "work": Path.cwd(),
         "run": run_dir,

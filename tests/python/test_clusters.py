@@ -53,6 +53,7 @@ def test_submit_freezes_what_defines_the_run(mock_slurm):
     write_config(SAVING, {"model.family": "mine.py:Mine", "run.dir": AWKWARD.replace("$", "$$")})
     *options, script = submitted("train.steps=2", "--", "--time=1:00", "--comment", "a b")
     assert options[0] == f"--job-name={AWKWARD}"
+    assert "100%%j/jobs/" in options[1]  # or Slurm would put the job's number there
     assert options[-3:] == ["--time=1:00", "--comment", "a b"]
     assert {file.name for file in Path(script).parent.rglob("*.py")} == {"mine.py", "body.py"}
 
@@ -102,6 +103,7 @@ def test_a_job_restarts_a_bounded_number_of_times(mock_slurm, endings, requeues)
     ("words", "said"),
     [
         (["checkpoint.every=0"], "checkpoint.every is 0"),
+        (["run.dir=a\\b"], "backslash"),
         (["data.train=absent"], "absent"),
         (["--setup", "absent.sh"], "cannot read absent.sh"),
         ([], "sbatch refused the job: no such partition"),
