@@ -21,7 +21,7 @@ sennit_library(device ALSO cpu cpu/kernels USES core
 sennit_library(comm ALSO mpi USES device LINKS MPI::MPI_CXX)
 sennit_library(storage USES core LINKS nlohmann_json::nlohmann_json xxHash::xxhash)
 sennit_library(data USES storage)
-sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json)
+sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json Threads::Threads)
 sennit_library(runtime USES program data checkpoint
   LINKS nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 

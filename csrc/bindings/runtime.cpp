@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "runtime/saving.h"
+#include "runtime/restore.h"
 #include "runtime/trainer.h"
 
 namespace py = pybind11;
@@ -127,6 +127,7 @@ void bind_trainer(py::module_& module) {
              const auto watching = trainer.watch("checking the batch after");
              together(trainer.engine().world, [&] { translating(work); });
            })
+      .def("finish_saving", &Trainer::finish_saving, ReleaseGil())
       .def("whole", &whole)
       .def("held", &held);
 }

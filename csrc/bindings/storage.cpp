@@ -11,6 +11,8 @@
 
 #include "bindings/bindings.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/inventory.h"
+#include "core/text.h"
 #include "storage/safetensors.h"
 
 namespace py = pybind11;
@@ -101,11 +103,30 @@ void bind_checkpoint(py::module_& module) {
           "name"_a, "rows"_a, "cols"_a);
 }
 
+void bind_inventory(py::module_& module) {
+  py::class_<StepReport>(module, "StepReport")
+      .def_readonly("step", &StepReport::step)
+      .def_readonly("level", &StepReport::level)
+      .def_readonly("path", &StepReport::path)
+      .def_property_readonly("size", [](const StepReport& it) { return format_bytes(it.bytes); })
+      .def_readonly("shards_here", &StepReport::shards_here)
+      .def_readonly("shards", &StepReport::shards)
+      .def_readonly("is_milestone", &StepReport::is_milestone)
+      .def_readonly("faults", &StepReport::faults);
+  module.def(
+      "inspect_steps",
+      [](const std::string& run_dir, const std::optional<std::string>& local_dir, bool verify) {
+        return inspect_steps({run_dir, kSharedMemory, local_dir}, verify);
+      },
+      py::call_guard<py::gil_scoped_release>());
+}
+
 }  // namespace
 
 void bind_storage(py::module_& module) {
   bind_safetensors(module);
   bind_checkpoint(module);
+  bind_inventory(module);
 }
 
 }  // namespace sennit::bindings

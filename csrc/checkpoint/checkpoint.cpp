@@ -64,13 +64,16 @@ struct Checkpoint::Contents {
   mutable ShardReader shards;
 };
 
-Checkpoint Checkpoint::open(const std::string& run) {
+RunName parse_run_name(const std::string& run) {
   const std::size_t at = run.rfind('@');
   std::optional<std::int64_t> step;
   // A directory's own name may end like DIR@STEP.
   if (at != std::string::npos && !path_exists(run)) step = parse_step(run.substr(at + 1));
-  const std::string run_dir = step ? run.substr(0, at) : run;
+  return {step ? run.substr(0, at) : run, step};
+}
 
+Checkpoint Checkpoint::open(const std::string& run) {
+  const auto [run_dir, step] = parse_run_name(run);
   const std::vector<std::int64_t> steps = committed_steps(run_dir);
   if (steps.empty()) {
     refuse("{} {}; name the run.dir of a run that has saved, or DIR@STEP", run_dir,
@@ -122,6 +125,44 @@ void Checkpoint::read(const Piece& piece, std::span<float> values) const {
                   std::as_writable_bytes(values.subspan(to, count)));
     });
   }
+}
+
+std::vector<std::string> Checkpoint::shards() const {
+  std::vector<std::string> names;
+  for (const ShardEntry& shard : contents_->manifest.shards) names.push_back(shard.file);
+  return names;
+}
+
+std::vector<std::string> Checkpoint::shards_of(const Piece& piece) const {
+  // `read` refuses a piece that is not of this checkpoint.
+  if (!has(piece.parameter, piece.slot) ||
+      !lies_within(piece.box, whole_box(record().shapes.at(piece.parameter)))) {
+    return {};
+  }
+  const std::scoped_lock lock(contents_->mutex);
+  const Manifest& manifest = contents_->manifest;
+  std::vector<std::string> names;
+  for (const IndexEntry& entry :
+       contents_->locate(manifest.pages.at(piece.parameter).at(piece.slot), piece.box)) {
+    names.push_back(manifest.shards[entry.shard].file);
+  }
+  return names;
+}
+
+void Checkpoint::verify_index() const {
+  const std::scoped_lock lock(contents_->mutex);
+  for (const auto& [parameter, slots] : contents_->manifest.pages) {
+    for (const auto& [slot, pages] : slots) {
+      contents_->locate(pages, whole_box(record().shapes.at(parameter)));
+    }
+  }
+}
+
+void Checkpoint::verify_shard(const std::string& directory, const std::string& name) const {
+  const std::vector<ShardEntry>& all = contents_->manifest.shards;
+  const auto shard = std::ranges::find(all, name, &ShardEntry::file);
+  expect(shard != all.end(), "the shard is one of the checkpoint's");
+  ShardReader(directory, all).verify(shard - all.begin());
 }
 
 }  // namespace sennit

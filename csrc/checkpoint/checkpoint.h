@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -16,8 +15,6 @@
 // docs/checkpoint-format.md specifies what these functions write and read.
 namespace sennit {
 
-class World;
-
 /// The slot of a parameter's own values. An optimizer names its others.
 inline constexpr std::string_view kWeightSlot = "weight";
 
@@ -26,6 +23,9 @@ struct Piece {
   std::string parameter, slot;
   Box box;
 };
+
+/// By parameter. Each has one or two dimensions.
+using ParameterShapes = std::map<std::string, std::vector<std::int64_t>>;
 
 /// How far a run has read one data source.
 struct SourcePosition {
@@ -47,19 +47,16 @@ struct RunRecord {
   std::string model;      ///< a JSON object: family and shape
   std::string tokenizer;  ///< a JSON object, or "null"
   std::map<std::string, std::string> attachments;  ///< small files by name, such as tokenizer.json
-  std::map<std::string, std::vector<std::int64_t>> shapes;  ///< of one or two dimensions
+  ParameterShapes shapes;
 };
 
-/// Copies values of piece `index`, in row-major order from `first`, to the host.
-using FetchPiece =
-    std::function<void(std::size_t index, std::int64_t first, std::span<float> values)>;
+/// A run directory, or DIR@STEP.
+struct RunName {
+  std::string dir;
+  std::optional<std::int64_t> step;
+};
 
-/// Every rank writes its own pieces, which together cover each slot once, under
-/// `run_dir`/checkpoints; the step is then committed, and all but the newest `keep` are removed.
-/// A failure on any rank throws on all of them, and leaves the older checkpoints whole.
-void save_checkpoint(World& world, const std::string& run_dir, const RunRecord& record,
-                     std::span<const Piece> pieces, const FetchPiece& fetch,
-                     std::optional<int> keep);
+RunName parse_run_name(const std::string& run);
 
 /// A checkpoint's file is missing, unreadable or not as it was written. The message names it.
 class Damage : public Refusal {
@@ -81,17 +78,17 @@ class Checkpoint {
   /// Reads and verifies only the ranges that the box touches. Damage throws, naming the file.
   void read(const Piece& piece, std::span<float> values) const;
 
+  /// File names: of all the shards, and of those that `read` would open.
+  std::vector<std::string> shards() const;
+  std::vector<std::string> shards_of(const Piece& piece) const;
+
+  /// Both throw Damage. With what `open` checks, they cover every byte of the step.
+  void verify_index() const;
+  void verify_shard(const std::string& directory, const std::string& name) const;
+
  private:
   struct Contents;
   std::shared_ptr<const Contents> contents_;
 };
-
-/// Calls `load`, on every rank, with the newest step that every rank loads without meeting damage,
-/// and tells `warn` of each step passed over. Returns false if `run_dir` has no committed step, and
-/// refuses if it has some and none is usable. Anything else that `load` throws, all ranks throw.
-/// Every rank is warned alike. `load` does not communicate, and may run again after it failed.
-bool resume_checkpoint(World& world, const std::string& run_dir,
-                       const std::function<void(const Checkpoint&)>& load,
-                       const std::function<void(const std::string&)>& warn);
 
 }  // namespace sennit

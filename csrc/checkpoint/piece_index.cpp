@@ -29,10 +29,10 @@ std::string_view take(std::string_view& text, std::size_t bytes) {
   return taken;
 }
 
-std::map<std::string, SlotEntries> join_lists(const RunRecord& record,
+std::map<std::string, SlotEntries> join_lists(const ParameterShapes& shapes,
                                               std::span<const std::string> lists) {
   std::map<std::string, SlotEntries> parameters;
-  for (const auto& [name, shape] : record.shapes) parameters[name][std::string(kWeightSlot)];
+  for (const auto& [name, shape] : shapes) parameters[name][std::string(kWeightSlot)];
   std::int64_t shard = 0;
   for (std::string_view list : lists) {
     if (list.empty()) continue;
@@ -41,8 +41,8 @@ std::map<std::string, SlotEntries> join_lists(const RunRecord& record,
       std::memcpy(&piece, take(list, sizeof piece).data(), sizeof piece);
       const std::string parameter(take(list, piece.parameter_bytes));
       const std::string slot(take(list, piece.slot_bytes));
-      const auto shape = record.shapes.find(parameter);
-      if (shape == record.shapes.end()) fail("cannot save {}, which has no shape", parameter);
+      const auto shape = shapes.find(parameter);
+      if (shape == shapes.end()) fail("cannot save {}, which has no shape", parameter);
       if (!lies_within(piece.box, whole_box(shape->second))) {
         fail("cannot save {} of {}, which lies outside it", format_box(piece.box), parameter);
       }
@@ -81,11 +81,11 @@ std::string list_pieces(std::span<const Piece> pieces, std::span<const std::int6
   return list;
 }
 
-PieceIndex build_index(const RunRecord& record, std::span<const std::string> lists) {
+PieceIndex build_index(const ParameterShapes& shapes, std::span<const std::string> lists) {
   PieceIndex index;
-  for (auto& [parameter, slots] : join_lists(record, lists)) {
+  for (auto& [parameter, slots] : join_lists(shapes, lists)) {
     for (auto& [slot, entries] : slots) {
-      if (const auto fault = find_coverage_fault(entries, whole_box(record.shapes.at(parameter)))) {
+      if (const auto fault = find_coverage_fault(entries, whole_box(shapes.at(parameter)))) {
         fail("cannot save slot {} of {}: {}", slot, parameter, *fault);
       }
       // Neighbours share a page, so that a reader of a few rows needs few pages.

@@ -30,7 +30,7 @@ struct PieceIndex {
 
 /// Joins every rank's list. Fails unless the pieces cover exactly once each parameter's weight, and
 /// each other slot that any of them names.
-PieceIndex build_index(const RunRecord& record, std::span<const std::string> lists);
+PieceIndex build_index(const ParameterShapes& shapes, std::span<const std::string> lists);
 
 /// The entries of a page that has passed its checksum. Damage names `path`.
 std::vector<IndexEntry> decode_page(std::string_view contents, const Box& bounds,

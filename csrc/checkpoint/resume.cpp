@@ -1,58 +1,75 @@
+#include "checkpoint/resume.h"
+
+#include <set>
 #include <sstream>
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/assembly.h"
+#include "checkpoint/inventory.h"
+#include "checkpoint/lineage.h"
+#include "checkpoint/messages.h"
 #include "checkpoint/steps.h"
-#include "comm/world.h"
 
 namespace sennit {
 namespace {
 
-/// The first rank's view, since a shared file system may show each rank another.
-std::vector<std::int64_t> agree_on_steps(World& world, const std::string& run_dir) {
-  std::string listed;
+/// The shared level is as the first rank sees it, since a file system may show each rank another.
+std::set<StoredStep> agree_on_steps(World& world, const Places& places, const Nodes& nodes) {
+  std::string text;
   together(world, [&] {
-    if (world.rank() != 0) return;
-    for (const std::int64_t step : committed_steps(run_dir)) listed += fmt::format("{} ", step);
+    if (world.rank() == 0) text = Lineage::read(places.run_dir);
   });
-  std::istringstream words(world.broadcast(listed, 0));
-  std::vector<std::int64_t> steps;
-  for (std::int64_t step = 0; words >> step;) steps.push_back(step);
-  return steps;
-}
+  const Lineage lineage(world.broadcast(text, 0));
 
-/// Runs `work` on every rank, and tells all of them of the damage that the lowest met, if any did.
-std::string damage_met(World& world, const std::function<void()>& work) {
-  std::string own, first;
+  std::string own;
   together(world, [&] {
-    try {
-      work();
-    } catch (const Damage& damage) {
-      own = damage.what();
+    for (const Level level : kLevels) {
+      if (level == Level::shared ? world.rank() != 0 : !nodes.leads(world.rank())) continue;
+      for (const StoredStep& found : stored_steps(places, level, lineage)) {
+        own += fmt::format("{} {} {}\n", found.step, static_cast<int>(level), found.job);
+      }
     }
   });
-  for (const std::string& message : world.gather(own)) {
-    if (first.empty()) first = message;
+  std::set<StoredStep> steps;
+  for (const std::string& lines : tell_all(world, own)) {
+    std::istringstream words(lines);
+    StoredStep found;
+    for (int level = 0; words >> found.step >> level && std::getline(words.ignore(), found.job);) {
+      found.level = static_cast<Level>(level);
+      steps.insert(found);
+    }
   }
-  return world.broadcast(first, 0);
+  return steps;
 }
 
 }  // namespace
 
-bool resume_checkpoint(World& world, const std::string& run_dir,
-                       const std::function<void(const Checkpoint&)>& load,
-                       const std::function<void(const std::string&)>& warn) {
+std::optional<Resumption> resume_checkpoint(World& world, const Places& places, const Nodes& nodes,
+                                            const Reader& reader) {
   std::string faults;
-  for (const std::int64_t step : agree_on_steps(world, run_dir)) {
-    const std::string damage = damage_met(world, [&] { load(Checkpoint::open(run_dir, step)); });
-    if (damage.empty()) return true;
+  for (const StoredStep& stored : agree_on_steps(world, places, nodes)) {
+    const std::int64_t step = stored.step;
+    std::string damage, place;
+    if (stored.level == Level::shared) {
+      damage = damage_met(world, [&] { reader.load(Checkpoint::open(places.run_dir, step)); });
+      place = step_directory(places.run_dir, step);
+    } else {
+      Assembly assembly(world, nodes, places.root(stored.level).value_or(""), stored.job, step);
+      damage = assembly.load(reader);
+      place = fmt::format("the {} level", name_of(stored.level));
+      if (!damage.empty()) damage = fmt::format("on {}, {}", place, damage);
+      if (assembly.fetched() > 0) {
+        place += fmt::format(", with {} files fetched from other nodes", assembly.fetched());
+      }
+    }
+    if (damage.empty()) return Resumption{stored.level, place};
     together(world, [&] {
-      warn(fmt::format("passing over the checkpoint of step {}: {}", step, damage));
+      reader.warn(fmt::format("passing over the checkpoint of step {}: {}", step, damage));
     });
     faults += fmt::format("\n  {}", damage);
   }
-  if (faults.empty()) return false;
+  if (faults.empty()) return std::nullopt;
   refuse("no checkpoint of {} is usable; restore one, or choose another run.dir to start afresh:{}",
-         run_dir, faults);
+         places.run_dir, faults);
 }
 
 }  // namespace sennit

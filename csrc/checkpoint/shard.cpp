@@ -5,6 +5,7 @@
 
 #include "checkpoint/verified_read.h"
 #include "core/arithmetic.h"
+#include "core/dtype.h"
 #include "storage/boxes.h"
 #include "storage/checksum.h"
 #include "storage/safetensors_header.h"
@@ -12,11 +13,9 @@
 namespace sennit {
 namespace {
 
-constexpr std::int64_t kRangeValues = 2 * kMiB / sizeof(float);
+constexpr std::int64_t kRangeBytes = 2 * kMiB;
 constexpr std::int64_t kOpenFiles = 32, kCacheBytes = 64 * kMiB;
 constexpr std::int64_t kCacheOverhead = 256;  // bytes of bookkeeping for each cached range
-
-std::int64_t values_in(const Piece& piece) { return piece.box.empty() ? 0 : piece.box.size(); }
 
 std::vector<RangeChecksum> read_table(const File& file, const Extent& extent) {
   const std::string bytes = read_verified(file, extent);
@@ -42,17 +41,19 @@ std::vector<RangeChecksum> read_table(const File& file, const Extent& extent) {
 
 ShardLayout lay_out_shard(std::span<const Piece> pieces) {
   std::vector<StoredTensor> tensors;
-  std::int64_t ranges = 1;
+  std::vector<std::int64_t> ends = {0};  // counted from the first value
   for (const Piece& piece : pieces) {
     if (piece.box.empty()) continue;
     tensors.push_back({fmt::format("{}/{}{}", piece.parameter, piece.slot, format_box(piece.box)),
                        "F32",
                        {piece.box.rows.size(), piece.box.cols.size()}});
-    ranges += ceil_div(values_in(piece), kRangeValues);
+    const std::int64_t end = ends.back() + piece.box.size() * size_of(DType::f32);
+    while (ends.back() < end) ends.push_back(std::min(end, round_up(ends.back() + 1, kRangeBytes)));
   }
-  tensors.push_back({"checksums", "U8", {ranges, sizeof(RangeChecksum)}});
+  tensors.push_back({"checksums", "U8", {std::ssize(ends), sizeof(RangeChecksum)}});
 
   ShardLayout layout{lay_out_safetensors(tensors, {})};
+  for (const std::int64_t end : ends) layout.ends.push_back(std::ssize(layout.header) + end);
   auto tensor = tensors.begin();
   for (const Piece& piece : pieces) {
     layout.offsets.push_back(tensor->bytes.begin);
@@ -61,31 +62,34 @@ ShardLayout lay_out_shard(std::span<const Piece> pieces) {
   return layout;
 }
 
-Extent write_shard(const std::string& path, std::span<const Piece> pieces,
-                   const ShardLayout& layout, const FetchPiece& fetch) {
-  File file = File::create(path);
-  std::vector<RangeChecksum> table;
-  std::int64_t end = 0;
-  const auto append_range = [&](Bytes bytes) {
-    file.write(end, bytes);
-    end += std::ssize(bytes);
-    table.push_back({end, checksum(bytes)});
-  };
+ShardWriter::ShardWriter(const std::string& path, const ShardLayout& layout)
+    : layout_(layout), file_(File::create_direct(path)) {
+  table_.reserve(layout.ends.size());
+  append(bytes_of(layout.header));
+}
 
-  append_range(bytes_of(layout.header));
-  std::vector<float> buffer;
-  for (std::size_t i = 0; i < pieces.size(); ++i) {
-    const std::int64_t size = values_in(pieces[i]);
-    for (std::int64_t first = 0; first < size; first += kRangeValues) {
-      buffer.resize(std::min(kRangeValues, size - first));
-      fetch(i, first, buffer);
-      append_range(std::as_bytes(std::span(buffer)));
-    }
+void ShardWriter::append(Bytes values) {
+  expect(position_ + std::ssize(values) <= layout_.ends.back(), "the values fit their shard");
+  // Hashed first, while they are still in the cache.
+  std::int64_t at = position_;
+  for (Bytes rest = values; !rest.empty();) {
+    const std::int64_t end = layout_.ends[table_.size()];
+    const Bytes part = rest.first(std::min(std::ssize(rest), end - at));
+    range_.add(part);
+    at += std::ssize(part);
+    rest = rest.subspan(part.size());
+    if (at == end) table_.push_back({end, range_.take()});
   }
-  const Bytes rows = std::as_bytes(std::span(table));
-  file.write(end, rows);
-  file.finish();
-  return {end, std::ssize(rows), checksum(rows)};
+  file_.write(position_, values);
+  position_ = at;
+}
+
+Extent ShardWriter::finish() {
+  expect(is_full(), "a shard has all its values");
+  const Bytes rows = std::as_bytes(std::span(table_));
+  file_.write(position_, rows);
+  file_.finish();
+  return {position_, std::ssize(rows), checksum(rows)};
 }
 
 ShardReader::ShardReader(std::string directory, std::span<const ShardEntry> shards)
@@ -116,6 +120,14 @@ void ShardReader::read(std::int64_t shard, std::int64_t offset, std::span<std::b
     }
     offset += count;
     bytes = bytes.subspan(count);
+  }
+}
+
+void ShardReader::verify(std::int64_t shard) {
+  const std::vector<RangeChecksum>& ranges = table(shard);
+  for (std::size_t i = 1; i < ranges.size(); ++i) {
+    const std::int64_t begin = ranges[i - 1].end;
+    read_verified(file(shard), {begin, ranges[i].end - begin, ranges[i].checksum});
   }
 }
 

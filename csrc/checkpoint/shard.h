@@ -5,14 +5,18 @@
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/recently_used.h"
+#include "storage/checksum.h"
 #include "storage/file.h"
 
 namespace sennit {
+
+inline constexpr std::string_view kShardPrefix = "rank-";
 
 /// A row of a shard's table. The ranges tile all that is before the table; the first is the header.
 struct RangeChecksum {
@@ -25,13 +29,30 @@ static_assert(sizeof(RangeChecksum) == 16);
 struct ShardLayout {
   std::string header;
   std::vector<std::int64_t> offsets;  ///< of each piece
+  std::vector<std::int64_t> ends;     ///< of the ranges, from the header's on
 };
 
 ShardLayout lay_out_shard(std::span<const Piece> pieces);
 
-/// Writes and syncs the file, and returns where its table lies.
-Extent write_shard(const std::string& path, std::span<const Piece> pieces,
-                   const ShardLayout& layout, const FetchPiece& fetch);
+/// Writes a shard. Values that come in whole, aligned pages go to the disk without a copy.
+class ShardWriter {
+ public:
+  /// `layout` outlives the writer.
+  ShardWriter(const std::string& path, const ShardLayout& layout);
+
+  /// The pieces' values, end to end, in parts of any size.
+  void append(Bytes values);
+  bool is_full() const { return position_ == layout_.ends.back(); }
+  /// Syncs the file, and returns where its table lies.
+  Extent finish();
+
+ private:
+  const ShardLayout& layout_;
+  File file_;
+  std::int64_t position_ = 0;
+  RunningChecksum range_;
+  std::vector<RangeChecksum> table_;
+};
 
 /// Gives verified bytes of a step's shards, holding few descriptors and a bounded cache.
 class ShardReader {
@@ -43,6 +64,8 @@ class ShardReader {
   void require(std::int64_t shard, std::int64_t offset, std::int64_t bytes);
   /// Of bytes that passed `require`.
   void read(std::int64_t shard, std::int64_t offset, std::span<std::byte> bytes);
+  /// Reads all of the shard.
+  void verify(std::int64_t shard);
 
  private:
   std::string path_of(std::int64_t shard) const;

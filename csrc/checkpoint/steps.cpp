@@ -9,11 +9,8 @@
 namespace sennit {
 namespace {
 
-constexpr std::string_view kStepPrefix = "step-", kManifestName = "manifest.json";
-
-std::string checkpoints_directory(const std::string& run_dir) {
-  return run_dir + (run_dir.ends_with('/') ? "checkpoints" : "/checkpoints");
-}
+constexpr std::string_view kStepPrefix = "step-", kManifestName = "manifest.json",
+                           kMilestoneName = "milestone";
 
 std::string step_name(std::int64_t step) { return fmt::format("{}{:08}", kStepPrefix, step); }
 
@@ -40,7 +37,8 @@ std::string prefix_of(const std::string& name) {
 template <class Choose>
 void remove_files(const std::string& directory, const Choose& choose) {
   for (const std::string& name : list_directory(directory)) {
-    if (name != kManifestName && choose(name)) remove_path(fmt::format("{}/{}", directory, name));
+    if (name == kManifestName || name == kMilestoneName) continue;
+    if (choose(name)) remove_path(fmt::format("{}/{}", directory, name));
   }
 }
 
@@ -55,6 +53,10 @@ void remove_step(const std::string& directory) {
 }
 
 }  // namespace
+
+std::string checkpoints_directory(const std::string& run_dir) {
+  return run_dir + (run_dir.ends_with('/') ? "checkpoints" : "/checkpoints");
+}
 
 std::string step_directory(const std::string& run_dir, std::int64_t step) {
   return fmt::format("{}/{}", checkpoints_directory(run_dir), step_name(step));
@@ -110,12 +112,28 @@ void set_aside_newer_steps(const std::string& run_dir, std::int64_t step) {
   }
 }
 
-void remove_old_steps(const std::string& run_dir, std::optional<int> keep) {
+void mark_milestone(const std::string& directory) {
+  write_file(fmt::format("{}/{}", directory, kMilestoneName), {});
+}
+
+bool is_marked_milestone(const std::string& directory) {
+  return path_exists(fmt::format("{}/{}", directory, kMilestoneName));
+}
+
+void remove_old_steps(const std::string& run_dir, Retention retention) {
   int committed = 0;
   for (const std::int64_t step : all_steps(run_dir)) {
     const std::string directory = step_directory(run_dir, step);
-    if (!is_committed(directory) || (keep && ++committed > *keep)) remove_step(directory);
+    const bool stays =
+        is_committed(directory) && (!retention.keep || ++committed <= *retention.keep ||
+                                    retention.is_milestone(step) || is_marked_milestone(directory));
+    if (!stays) remove_step(directory);
   }
+}
+
+void remove_job(const std::string& directory) {
+  for (const std::int64_t step : all_steps(directory)) remove_step(step_directory(directory, step));
+  remove_path(directory);
 }
 
 }  // namespace sennit

@@ -9,6 +9,14 @@
 // The steps under a run directory. One rank alone calls the functions that change them.
 namespace sennit {
 
+struct Retention {
+  std::optional<int> keep;  ///< of the newest steps; empty keeps all
+  std::optional<std::int64_t> keep_every;
+
+  bool is_milestone(std::int64_t step) const { return keep_every && step % *keep_every == 0; }
+};
+
+std::string checkpoints_directory(const std::string& run_dir);
 std::string step_directory(const std::string& run_dir, std::int64_t step);
 std::string manifest_path(const std::string& directory);
 
@@ -22,14 +30,20 @@ std::vector<std::int64_t> committed_steps(const std::string& run_dir);
 /// A committed save of the same step stays whole beside them, until its manifest is replaced.
 std::string begin_step(const std::string& directory);
 
-/// Remove the files of one save, or all but those and the manifest.
+/// Remove the files of one save, or all but those. The manifest and the mark stay.
 void remove_save(const std::string& directory, const std::string& prefix);
 void remove_other_saves(const std::string& directory, const std::string& prefix);
 
 /// Renames the committed steps after `step`, which a resume passed over, out of later ones' sight.
 void set_aside_newer_steps(const std::string& run_dir, std::int64_t step);
 
-/// Removes the steps that were never committed, and all but the newest `keep` of the others.
-void remove_old_steps(const std::string& run_dir, std::optional<int> keep);
+/// A marked step outlasts a job whose `keep_every` is another.
+void mark_milestone(const std::string& directory);
+bool is_marked_milestone(const std::string& directory);
+
+/// Removes the steps that were never committed, and the others that are not to be kept.
+void remove_old_steps(const std::string& run_dir, Retention retention);
+/// Removes a job's directory on a node level, with all its steps.
+void remove_job(const std::string& directory);
 
 }  // namespace sennit

@@ -1,25 +1,8 @@
 #include "checkpoint/verified_read.h"
 
-#include <cerrno>
-
 #include "storage/checksum.h"
 
 namespace sennit {
-namespace {
-
-template <class Work>
-auto blaming_the_file(const Work& work) {
-  try {
-    return work();
-  } catch (const FileError& error) {
-    for (const int code : {ENOENT, ENODATA, EINVAL, EIO, EBADMSG, EUCLEAN}) {
-      if (error.code() == code) throw Damage(error.what());
-    }
-    throw;
-  }
-}
-
-}  // namespace
 
 void damaged(const std::string& path, std::string_view problem) {
   throw Damage(fmt::format("{} is damaged: {}", path, problem));

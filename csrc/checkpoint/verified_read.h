@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -14,6 +15,18 @@
 namespace sennit {
 
 [[noreturn]] void damaged(const std::string& path, std::string_view problem);
+
+template <class Work>
+auto blaming_the_file(const Work& work) {
+  try {
+    return work();
+  } catch (const FileError& error) {
+    for (const int code : {ENOENT, ENODATA, EINVAL, EIO, EBADMSG, EUCLEAN}) {
+      if (error.code() == code) throw Damage(error.what());
+    }
+    throw;
+  }
+}
 
 File open_stored(const std::string& path);
 std::string read_stored(const File& file);

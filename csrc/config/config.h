@@ -94,9 +94,26 @@ struct Interval {
   double seconds = 0;
 };
 
+struct LocalLevelConfig {
+  std::string dir;
+  Interval every = {.steps = 10};
+  int replicas = 1;
+};
+
+struct MemoryLevelConfig {
+  Interval every = {.steps = 1};
+};
+
+enum class LoadOnly : std::uint8_t { weights };
+
 struct CheckpointConfig {
   Interval every = {.steps = 1000};
   std::optional<int> keep = 3;  ///< empty keeps all
+  std::optional<std::int64_t> keep_every;
+  std::optional<LocalLevelConfig> local;
+  std::optional<MemoryLevelConfig> memory;
+  std::optional<std::string> load;
+  std::optional<LoadOnly> load_only;
 };
 
 struct DebugConfig {

@@ -22,6 +22,10 @@ bool contains(const Names& names, std::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+bool is_record(std::string_view name) {
+  return std::ranges::find(kRecordKeys, name) != std::end(kRecordKeys);
+}
+
 /// An explicit null, which restores a key's default.
 bool is_reset(const Value& value) { return value.is_null() && !value.text.empty(); }
 
@@ -129,8 +133,10 @@ class Merger {
   void flatten(const std::string& name, const Value& value, Value& layer) {
     const std::size_t last_dot = name.rfind('.');
     const bool is_known = contains(names_, name);
-    if (name.starts_with(std::string(kOpenKey) + '.') &&
-        std::count(name.begin(), name.end(), '.') <= kMostDots) {
+    const bool is_entry =
+        last_dot != std::string::npos && is_record(std::string_view(name).substr(0, last_dot));
+    if (is_entry || (name.starts_with(std::string(kOpenKey) + '.') &&
+                     std::count(name.begin(), name.end(), '.') <= kMostDots)) {
       Value parent{.place = value.place};
       overlay(parent[name.substr(last_dot + 1)], value);
       flatten(name.substr(0, last_dot), parent, layer);
@@ -138,7 +144,8 @@ class Merger {
       reject_unknown(name, value, names_, problems_);
     } else if (last_dot == std::string::npos) {
       flatten_section(name, value, layer);
-    } else if (const Value* first = layer.find(name); first != nullptr && name != kOpenKey) {
+    } else if (const Value* first = layer.find(name);
+               first != nullptr && name != kOpenKey && !is_record(name)) {
       problems_.add(value.place,
                     fmt::format("{} is also given at {}; keep one", name, first->place));
     } else {

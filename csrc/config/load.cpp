@@ -33,6 +33,7 @@ class Reader {
     }
     check_presence();
     check_rules();
+    check_checkpoint_rules();
     return config_;
   }
 
@@ -110,6 +111,21 @@ class Reader {
           {"optimizer.decay_steps", "train.steps"},
           fmt::format("optimizer.decay_steps is {}, but must not exceed train.steps, which is {}",
                       *optimizer.decay_steps, *train.steps));
+    }
+  }
+
+  void check_checkpoint_rules() {
+    const CheckpointConfig& checkpoint = config_.checkpoint;
+    if (checkpoint.load_only && !checkpoint.load) {
+      broken({"checkpoint.load_only"}, "checkpoint.load_only needs checkpoint.load");
+    }
+    if (checkpoint.every.steps > 0 || checkpoint.every.seconds > 0) return;
+    for (const char* name : {"checkpoint.keep_every", "checkpoint.local", "checkpoint.memory"}) {
+      if (!has(name)) continue;
+      broken({name, "checkpoint.every"},
+             fmt::format("{} is set, but checkpoint.every is 0, which saves nothing at all; set "
+                         "one of them to null",
+                         name));
     }
   }
 

@@ -168,10 +168,28 @@ std::vector<Field<ParallelConfig>> parallel_keys() {
 
 std::vector<Field<CheckpointConfig>> checkpoint_keys() {
   using C = CheckpointConfig;
+  const Record<LocalLevelConfig> local{{
+      key("dir", &LocalLevelConfig::dir, Path{}, ""),
+      key("every", &LocalLevelConfig::every, StepsOrDuration{}, ""),
+      key("replicas", &LocalLevelConfig::replicas, kCountOrZero, ""),
+  }};
+  const Record<MemoryLevelConfig> memory{{
+      key("every", &MemoryLevelConfig::every, StepsOrDuration{}, ""),
+  }};
   return {
       key("every", &C::every, StepsOrDuration{},
-          "How often to save, besides at the end or a stop. 0 saves nothing at all."),
+          "How often to save to `run.dir`, besides at the end or a stop. 0 saves nothing at all."),
       key("keep", &C::keep, Optional{kCount, "all"}, "How many of the newest to keep."),
+      key("keep_every", &C::keep_every, Optional{kLong},
+          "Multiples of this step are saved as milestones, which are never removed."),
+      key("local", &C::local, Optional{local},
+          "Also save to each node's own disk (every 10 steps), with copies on other nodes (1). "
+          "`{node}` in `dir` is the node's name."),
+      key("memory", &C::memory, Optional{memory}, "Also save to each node's shared memory."),
+      key("load", &C::load, Optional{Path{"a run directory, or DIR@STEP"}},
+          "Start from this checkpoint, which is only read, while `run.dir` has none of its own."),
+      key("load_only", &C::load_only, Optional{Choice{{"weights"}}},
+          "Take only the weights from `load`, and start at step 1 with a new optimizer."),
   };
 }
 

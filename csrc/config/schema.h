@@ -21,6 +21,9 @@ const std::vector<std::vector<std::string>>& rivals();
 /// The keys that every config sets.
 constexpr std::string_view kRequiredKeys[] = {"data.seq_len", "train.global_batch"};
 
+/// The keys that are mappings, whose entries may be set one by one, as in checkpoint.local.every=5.
+constexpr std::string_view kRecordKeys[] = {"checkpoint.local", "checkpoint.memory"};
+
 /// The key whose entries are the user's own. Later layers add to them.
 constexpr std::string_view kOpenKey = "model.args";
 

@@ -103,6 +103,7 @@ Program Compiler::outline(int pipeline_rank, bool poison) const {
   passes::follow_schedule(context, program);
   passes::house_parameters(context, program);
   passes::close_step(context, program);
+  passes::take_snapshot(context, program);
   if (poison) passes::poison_dead_buffers(program);
   passes::plan_memory(program);
   return program;

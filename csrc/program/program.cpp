@@ -25,6 +25,7 @@ std::string Program::describe(int index) const {
   const Instruction& instruction = instructions[index];
   std::string what = "copy";
   if (const auto* kernel = std::get_if<Launch>(&instruction.action)) what = kernel->kernel;
+  if (std::holds_alternative<Write>(instruction.action)) what = "write";
   if (std::holds_alternative<Call>(instruction.action)) what = "call";
   if (std::holds_alternative<Hold>(instruction.action)) what = "hold";
   if (const auto* transfer = std::get_if<Transfer>(&instruction.action)) {

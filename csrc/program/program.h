@@ -58,6 +58,10 @@ enum class Transfer : std::uint8_t { all_gather, reduce_scatter, all_reduce, sen
 /// From the first operand to the second, which may lie in another tier.
 struct Copy {};
 
+/// Hands a staged tile of fp32 values, the first operand, to storage. Each other operand is bf16
+/// values in the upper half of their place in the tile, which are widened first.
+struct Write {};
+
 /// A whole routine, with an operand for each slot of its frame. Linking cuts it into its steps.
 struct Call {
   const Routine* routine = nullptr;
@@ -77,7 +81,7 @@ struct Origin {
 };
 
 struct Instruction {
-  std::variant<Launch, Transfer, Copy, Call, Hold> action;
+  std::variant<Launch, Transfer, Copy, Write, Call, Hold> action;
   std::vector<Operand> operands;
   int stream = 0;
   Origin origin;
@@ -94,7 +98,7 @@ struct Channel {
   friend auto operator<=>(const Channel&, const Channel&) = default;
 };
 
-/// Every kernel and copy runs on this stream, which has no ranks.
+/// Every kernel runs on this stream, and every copy but the snapshot's. It has no ranks.
 inline constexpr int kComputeStream = 0;
 
 /// One rank's step, as the body of a loop. Each stream runs its instructions in this order.
@@ -107,6 +111,8 @@ struct Program {
   std::int64_t window_bytes = 0;              ///< the most that windows hold at once
   /// When this instruction has ended, the host may read the totals and write the next batch.
   int result = -1;
+  /// If there is one, its instructions end the program, and run only after a step that is saved.
+  int snapshot_stream = -1;
 
   int add(Buffer buffer);
   int stream(const Channel& channel);

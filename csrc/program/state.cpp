@@ -8,6 +8,9 @@
 namespace sennit {
 namespace {
 
+/// Large enough to keep a disk busy, and small enough to be in the cache still when it is hashed.
+constexpr std::int64_t kStagingBytes = 4 * kMiB;
+
 int add(State& state, Buffer buffer) {
   state.buffers.push_back(buffer);
   return static_cast<int>(state.buffers.size() - 1);
@@ -57,6 +60,18 @@ const Home* State::home_of(int group) const {
   return found != homes.end() && found->group == group ? &*found : nullptr;
 }
 
+std::vector<Segment> State::saved() const {
+  std::vector<Segment> segments;
+  for (const Home& home : homes) {
+    for (int member = 0; member < home.owned.size(); ++member) {
+      for (const auto store : {&Home::master, &Home::mean, &Home::variance}) {
+        if (home.*store && !home.owned[member].empty()) segments.push_back({&home, member, store});
+      }
+    }
+  }
+  return segments;
+}
+
 State plan_state(const Model& model, const Layout& layout, const Groups& groups,
                  const std::vector<int>& block_ranks, Coordinates at, const View& logits) {
   State state;
@@ -69,6 +84,8 @@ State plan_state(const Model& model, const Layout& layout, const Groups& groups,
     state.homes.push_back(plan_home(state, layout, groups.all[index], {index, holders}, at));
   }
 
+  // The first in its arena, and so aligned for direct I/O.
+  state.staging = add(state, {Role::fixture, kStagingBytes, Tier::host});
   for (const Constant& constant : model.constants) {
     state.constants.push_back(add(state, {Role::fixture, constant.shape.size() * 4}));
   }

@@ -36,6 +36,13 @@ struct Home {
   Store mean, variance;
 };
 
+/// The elements that a rank owns of one member of a group, in one of its stores.
+struct Segment {
+  const Home* home = nullptr;
+  int member = 0;
+  Store Home::*store = nullptr;
+};
+
 /// What the host gives a step, as one buffer: a header, then a column for each field of the tokens.
 struct BatchHeader {
   std::uint64_t dropout_key = 0;
@@ -56,10 +63,13 @@ struct State {
   std::vector<Home> homes;
   std::vector<int> constants;
   int batch = -1, host_batch = -1, totals = -1, host_totals = -1;
-  int logits = -1;  ///< when sampling
+  int staging = -1;  ///< host memory, through which a snapshot passes a tile at a time
+  int logits = -1;   ///< when sampling
 
   /// Null if the rank does not have the group.
   const Home* home_of(int group) const;
+  /// What the rank's part of a checkpoint holds, end to end, in the order of the updates.
+  std::vector<Segment> saved() const;
 };
 
 /// `block_ranks` is the pipeline rank of each block, and `logits` is empty unless sampling.

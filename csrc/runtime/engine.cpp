@@ -122,6 +122,13 @@ Totals Engine::run(Purpose purpose) {
   return totals;
 }
 
+void Engine::snapshot(TileSink sink) {
+  expect(compiler().purpose == Purpose::train, "only training is saved");
+  if (running_ != executors_.front().get()) drain();
+  running_ = executors_.front().get();
+  running_->snapshot(std::move(sink));
+}
+
 void Engine::drain() {
   if (running_ != nullptr) std::exchange(running_, nullptr)->drain();
 }

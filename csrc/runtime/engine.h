@@ -45,6 +45,12 @@ class Engine {
   /// Runs the batch on every rank. Training's update goes on after this returns.
   Totals run(Purpose purpose);
 
+  /// Passes `State::saved`, as of the last step, to `sink`, while the next step runs.
+  void snapshot(TileSink sink);
+  void await_snapshot() { executors_.front()->await_snapshot(); }
+  /// For how long updates have stood waiting for snapshots, since the last call.
+  double take_stall_seconds() { return executors_.front()->take_stall_seconds(); }
+
   /// Both wait for any running program, and take a buffer of the state.
   void read(int buffer, std::int64_t offset, std::span<std::byte> bytes);
   void write(int buffer, std::int64_t offset, std::span<const std::byte> bytes);

@@ -1,5 +1,7 @@
 #include "runtime/executor.h"
 
+#include <utility>
+
 namespace sennit {
 namespace {
 
@@ -29,8 +31,8 @@ std::unique_ptr<Operation> bind_transfer(Communicator& team, Transfer transfer, 
   return team.receive(to.data, count, to.dtype, 0);
 }
 
-std::unique_ptr<Operation> bind(const Machine& machine, const Program& program,
-                                const Instruction& instruction) {
+std::unique_ptr<Operation> bind_instruction(const Machine& machine, const Program& program,
+                                            const Instruction& instruction, const TileSink& sink) {
   std::vector<Tensor> tensors;
   for (const auto& [buffer, view, access, tenant] : instruction.operands) {
     Tensor& tensor = tensors.emplace_back();
@@ -47,6 +49,7 @@ std::unique_ptr<Operation> bind(const Machine& machine, const Program& program,
     Communicator& team = *machine.lane(program.streams[instruction.stream]).communicator;
     return bind_transfer(team, *transfer, tensors.front(), tensors.back());
   }
+  if (std::holds_alternative<Write>(instruction.action)) return bind_write(tensors, sink);
   expect(std::holds_alternative<Copy>(instruction.action), "the program is linked");
   return std::make_unique<CopyOperation>(tensors[1].data, tensors[0].data,
                                          instruction.operands[0].view.bytes());
@@ -60,8 +63,10 @@ Executor::Executor(const Machine& machine, const Program& program) : program_(pr
   bound_.reserve(program.instructions.size());
   for (const Instruction& instruction : program.instructions) {
     const std::string label = program.describe(static_cast<int>(bound_.size()));
-    bound_.push_back({streams_[instruction.stream],
-                      machine.device().label(bind(machine, program, instruction), label)});
+    bound_.push_back(
+        {streams_[instruction.stream],
+         machine.device().label(bind_instruction(machine, program, instruction, sink_), label)});
+    if (instruction.stream != program.snapshot_stream) ++step_length_;
   }
   const auto observe = [&](int index) {
     if (!bound_[index].ended) bound_[index].ended = machine.device().make_event();
@@ -83,20 +88,46 @@ Executor::~Executor() {
   }
 }
 
-void Executor::run() {
-  for (std::size_t i = 0; i < bound_.size(); ++i) {
+void Executor::issue(std::size_t first, std::size_t last) {
+  for (std::size_t i = first; i < last; ++i) {
     const auto& [stream, operation, ended] = bound_[i];
     const bool pauses = timing_ && stream == streams_[kComputeStream] &&
                         (i == 0 || i == program_.result || !program_.instructions[i].waits.empty());
     if (pauses && i > 0) stopwatch_.stop(*stream);
     if (i == program_.result) timing_ = false;
     // A wait sees an event's latest record, so one that looks ahead finds the last iteration's.
-    for (const int index : program_.instructions[i].waits) stream->wait(*bound_[index].ended);
+    for (const int index : program_.instructions[i].waits) {
+      if (follows_snapshot_ && index >= step_length_) {
+        stall_.wait(*stream, *bound_[index].ended);
+      } else {
+        stream->wait(*bound_[index].ended);
+      }
+    }
     if (pauses && timing_) stopwatch_.start(*stream);
     operation->enqueue(*stream);
     if (ended) stream->record(*ended);
   }
+}
+
+void Executor::run() {
+  issue(0, step_length_);
+  follows_snapshot_ = false;
   bound_[program_.result].ended->synchronize();
+}
+
+void Executor::snapshot(TileSink sink) {
+  await_snapshot();
+  sink_ = std::move(sink);
+  issue_snapshot();
+}
+
+void Executor::issue_snapshot() {
+  issue(step_length_, bound_.size());
+  follows_snapshot_ = true;
+}
+
+void Executor::await_snapshot() {
+  if (program_.snapshot_stream >= 0) streams_[program_.snapshot_stream]->synchronize();
 }
 
 void Executor::drain() {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/machine.h"
+#include "runtime/snapshot.h"
 #include "runtime/standing.h"
 #include "runtime/stopwatch.h"
 
@@ -26,6 +27,13 @@ class Executor {
   /// Waits for all that was issued.
   virtual void drain();
 
+  /// Issues the rest of the last iteration, its snapshot, which goes on after this returns.
+  void snapshot(TileSink sink);
+  /// Waits until the sink has had the last tile.
+  virtual void await_snapshot();
+  /// For how long other work has stood waiting for snapshots, since the last call.
+  double take_stall_seconds() { return stall_.take_seconds(); }
+
   /// Any thread may ask.
   Standing standing() const;
   /// Times the compute stream's work up to the next result, without its waits.
@@ -39,11 +47,19 @@ class Executor {
     std::unique_ptr<Event> ended;  ///< only for a milestone, or if something waits for it
   };
 
+  virtual void issue_snapshot();
+
   const Program& program_;
   std::vector<Stream*> streams_;
   std::vector<Bound> bound_;
+  std::size_t step_length_ = 0;  ///< the instructions before the snapshot's
 
  private:
+  void issue(std::size_t first, std::size_t last);
+
+  TileSink sink_;
+  StallClock stall_;
+  bool follows_snapshot_ = false;
   bool timing_ = false;
   Stopwatch stopwatch_;
 };

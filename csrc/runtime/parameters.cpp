@@ -65,6 +65,24 @@ std::vector<Holding> holdings(const Engine& engine, Field field, Share share) {
   return found;
 }
 
+std::vector<Piece> saved_pieces(const Engine& engine) {
+  constexpr std::array kSaved = {kWeights, kOptimizerFields[0], kOptimizerFields[1]};
+  std::vector<Piece> pieces;
+  for (const Segment& segment : engine.state().saved()) {
+    const Member& member =
+        engine.compiler().groups.all[segment.home->group].members[segment.member];
+    const std::string& name = engine.model().parameters[member.parameter].name;
+    const std::string slot(std::ranges::find(kSaved, segment.store, &Field::store)->slot);
+    const Range owned = segment.home->owned[segment.member];
+    const std::int64_t first = member.elements.begin;
+    cut_into_boxes(member.box, {owned.begin - first, owned.end - first},
+                   [&](const Box& box, std::int64_t) {
+                     pieces.push_back({name, slot, box});
+                   });
+  }
+  return pieces;
+}
+
 void fetch(Engine& engine, const Holding& holding, std::int64_t first, std::span<float> values) {
   const Store& store = holding.home->*holding.field.store;
   const std::int64_t offset = (holding.first + first - store.first) * size_of(store.dtype);

@@ -43,6 +43,9 @@ enum class Share : std::uint8_t {
 /// None is larger than a few MiB. Frozen parameters have weights alone.
 std::vector<Holding> holdings(const Engine& engine, Field field, Share share);
 
+/// The pieces whose values a snapshot gives, in its order.
+std::vector<Piece> saved_pieces(const Engine& engine);
+
 /// Reads values from the holding's element `first` on.
 void fetch(Engine& engine, const Holding& holding, std::int64_t first, std::span<float> values);
 

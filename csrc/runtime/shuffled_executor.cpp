@@ -24,13 +24,17 @@ class ShuffledExecutor final : public Executor {
   }
 
   void run() override {
-    ++issued_;
-    while (runs_[program_.result] < issued_) advance();
+    steps_.push_back(std::ssize(snapshots_));
+    while (is_pending(program_.result)) advance();
   }
 
   void drain() override {
-    const auto pending = [&](const Lane& lane) { return runs_[lane.order.back()] < issued_; };
+    const auto pending = [&](const Lane& lane) { return is_pending(lane.order.back()); };
     while (std::any_of(lanes_.begin(), lanes_.end(), pending)) advance();
+  }
+
+  void await_snapshot() override {
+    while (step_length_ < bound_.size() && is_pending(bound_.size() - 1)) advance();
   }
 
  private:
@@ -44,11 +48,21 @@ class ShuffledExecutor final : public Executor {
 
   std::uint64_t draw() { return random::fold(key_, draws_++); }
 
+  void issue_snapshot() override { snapshots_.push_back(std::ssize(steps_)); }
+
+  const std::vector<std::int64_t>& issues_of(std::size_t index) const {
+    return index < step_length_ ? steps_ : snapshots_;
+  }
+  bool is_pending(std::size_t index) const { return runs_[index] < issues_of(index).size(); }
+
   bool is_ready(const Lane& lane) const {
     const int index = lane.order[lane.next];
     const std::vector<int>& waits = program_.instructions[index].waits;
-    return !lane.busy && runs_[index] < issued_ &&
+    return !lane.busy && is_pending(index) &&
            std::all_of(waits.begin(), waits.end(), [&](int other) {
+             if (&issues_of(other) != &issues_of(index)) {
+               return runs_[other] >= issues_of(index)[runs_[index]];
+             }
              return runs_[other] >= runs_[index] + (other < index ? 1 : 0);
            });
   }
@@ -80,7 +94,8 @@ class ShuffledExecutor final : public Executor {
   std::uint64_t draws_ = 0;
   std::vector<Lane> lanes_;
   std::vector<std::int64_t> runs_;  // how often each instruction has ended
-  std::int64_t issued_ = 0;
+  // For each step that was issued, how many snapshots were issued before it; and the reverse.
+  std::vector<std::int64_t> steps_, snapshots_;
 };
 
 }  // namespace

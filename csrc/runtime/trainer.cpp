@@ -13,7 +13,6 @@
 #include "runtime/alone.h"
 #include "runtime/finite.h"
 #include "runtime/rate.h"
-#include "runtime/saving.h"
 #include "runtime/summary.h"
 #include "storage/file.h"
 
@@ -80,7 +79,8 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
               .model = source.description,
               .tokenizer = source.tokenizer,
               .attachments = source.attachments},
-      summary_(summarize(engine_)) {
+      summary_(summarize(engine_)),
+      checkpointer_(engine_, config_) {
   const auto watching = watch("starting from");
   check_optimizer_groups(config_.optimizer, engine_.model());
   open_data();
@@ -120,18 +120,11 @@ void Trainer::open_data() {
 }
 
 void Trainer::load_weights(const ModelSource& source) {
-  RunRecord saved;
-  std::string path;
-  const auto restore = [&](const Checkpoint& checkpoint) {
-    restore_state(engine_, checkpoint, source.description);
-    saved = checkpoint.record();
-    path = checkpoint.path();
-  };
-  const auto warn = [&](const std::string& text) { note("warning", text); };
-  if (resume_checkpoint(engine_.world, config_.run.dir, restore, warn)) {
-    note("weights", fmt::format("of step {}, from {}", saved.step, path));
-    return adopt(saved);
-  }
+  const Checkpointer::Restored restored = checkpointer_.restore(
+      source.description,
+      [&](std::string_view title, const std::string& text) { note(title, text); });
+  if (restored.record) adopt(*restored.record);
+  if (restored.has_weights) return;
   together(engine_.world, [&] {
     if (source.pretrained) return load(engine_, kWeights, source.pretrained);
     if (purpose_ == Purpose::evaluate) {
@@ -144,7 +137,7 @@ void Trainer::load_weights(const ModelSource& source) {
 }
 
 void Trainer::adopt(const RunRecord& saved) {
-  saved_step_ = record_.step = saved.step;
+  record_.step = saved.step;
   record_.updates = saved.updates;
   record_.skipped_in_a_row = saved.skipped_in_a_row;
   record_.tokens = saved.tokens;
@@ -188,7 +181,10 @@ void Trainer::begin_step() {
     log_.emplace(config_.run.dir + "/metrics.jsonl", record_.step);
   });
   started_ = true;
-  step_ended_ = saved_at_ = Clock::now();
+  checkpointer_.start(record_.step, [this] {
+    if (log_) log_->sync();
+  });
+  step_ended_ = Clock::now();
 }
 
 template <class Load>
@@ -265,7 +261,7 @@ void Trainer::finish_step(StepResult& result) {
   result.tokens = record_.tokens += tokens;
   result.step_seconds = seconds(now - std::exchange(step_ended_, now));
   result.tokens_per_second = static_cast<double>(tokens) / result.step_seconds;
-  result.checkpoint_stall_seconds = std::exchange(stall_seconds_, 0);
+  result.checkpoint_stall_seconds = checkpointer_.take_stall_seconds();
 
   const std::int64_t every = config_.train.eval_every;
   if (validation_ && every > 0 && (step % every == 0 || step == steps_)) {
@@ -280,17 +276,7 @@ void Trainer::finish_step(StepResult& result) {
           record_.skipped_in_a_row);
     });
   }
-  if (checkpoint_is_due()) save();
-}
-
-bool Trainer::checkpoint_is_due() {
-  const auto [steps, interval] = config_.checkpoint.every;
-  if (steps == 0 && interval == 0) return false;
-  if (record_.step == last_step()) return true;
-  if (steps > 0) return record_.step % steps == 0;
-  std::array<std::int64_t, 1> late = {seconds(Clock::now() - saved_at_) >= interval ? 1 : 0};
-  engine_.world.sum(late);
-  return late[0] > 0;
+  checkpointer_.after_step(record_, step == last_step());
 }
 
 Evaluation Trainer::evaluate() {
@@ -300,17 +286,14 @@ Evaluation Trainer::evaluate() {
 }
 
 void Trainer::save() {
-  if (saved_step_ == record_.step) return;
   const auto watching = watch("saving");
   if (lock_) lock_->hold();
-  const Clock::time_point began = Clock::now();
-  together(engine_.world, [&] {
-    if (log_) log_->sync();
-  });
-  save_state(engine_, config_.run.dir, record_, config_.checkpoint.keep);
-  saved_step_ = record_.step;
-  saved_at_ = Clock::now();
-  stall_seconds_ += seconds(saved_at_ - began);
+  checkpointer_.save(record_);
+}
+
+void Trainer::finish_saving() {
+  const auto watching = watch("saving");
+  checkpointer_.finish();
 }
 
 }  // namespace sennit

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "runtime/batches.h"
+#include "runtime/checkpointer.h"
 #include "runtime/evaluation.h"
 #include "runtime/metrics.h"
 #include "runtime/parameters.h"
@@ -43,7 +44,10 @@ class Trainer {
   StepResult step(std::span<const std::int64_t> tokens, std::span<const std::int64_t> targets);
 
   Evaluation evaluate();
+  /// Commits this step to `run.dir`, and returns when that is done.
   void save();
+  /// Waits for the saves that are under way, and throws if one has failed.
+  void finish_saving();
   Engine& engine() { return engine_; }
   /// For the caller's own calls among the ranks, which then cannot hang unseen.
   Watchdog::Watch watch(const char* activity) { return {watchdog_, {activity, record_.step}}; }
@@ -60,7 +64,6 @@ class Trainer {
   [[noreturn]] void stop();
   void train(StepResult& result, std::int64_t counted_tokens);
   void finish_step(StepResult& result);
-  bool checkpoint_is_due();
   void note(std::string_view title, const std::string& text);
 
   const Config config_;
@@ -78,9 +81,8 @@ class Trainer {
 
   bool started_ = false;
   std::optional<MetricsLog> log_;  // rank 0's
-  std::int64_t saved_step_ = -1;
-  Clock::time_point step_ended_, saved_at_;
-  double stall_seconds_ = 0;
+  Checkpointer checkpointer_;      // after the log, which its threads sync
+  Clock::time_point step_ended_;
 };
 
 }  // namespace sennit

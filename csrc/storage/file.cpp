@@ -7,8 +7,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <optional>
 #include <system_error>
@@ -59,11 +62,16 @@ std::string parent_of(const std::string& path) {
 File::File(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
 
 File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+    : path_(std::move(other.path_)),
+      descriptor_(std::exchange(other.descriptor_, -1)),
+      may_be_direct_(other.may_be_direct_),
+      is_direct_(other.is_direct_) {}
 
 File& File::operator=(File&& other) noexcept {
   std::swap(path_, other.path_);
   std::swap(descriptor_, other.descriptor_);
+  std::swap(may_be_direct_, other.may_be_direct_);
+  std::swap(is_direct_, other.is_direct_);
   return *this;
 }
 
@@ -97,6 +105,20 @@ File File::create(const std::string& path) {
   return {path, static_cast<int>(descriptor)};
 }
 
+File File::create_direct(const std::string& path) {
+  File file = create(path);
+  file.may_be_direct_ = file.set_direct(true);
+  return file;
+}
+
+bool File::set_direct(bool direct) {
+  if (direct != is_direct_ && ::fcntl(descriptor_, F_SETFL, direct ? O_DIRECT : 0) != 0) {
+    return false;
+  }
+  is_direct_ = direct;
+  return true;
+}
+
 std::int64_t File::size() const { return status_of(descriptor_, path_).st_size; }
 
 void File::read(std::int64_t offset, std::span<std::byte> bytes) const {
@@ -123,7 +145,14 @@ std::string File::read_text(std::int64_t offset, std::int64_t size) const {
 void File::write(std::int64_t offset, Bytes bytes) {
   while (!bytes.empty()) {
     const std::int64_t count = mutate({Kind::write, path_, bytes.size()}, [&](const Mutation& m) {
-      return ::pwrite(descriptor_, bytes.data(), m.bytes, offset);
+      const std::size_t pages = m.bytes - m.bytes % kDirectAlignment;
+      const std::uintptr_t both = reinterpret_cast<std::uintptr_t>(bytes.data()) | offset;
+      if (may_be_direct_ && pages > 0 && both % kDirectAlignment == 0 && set_direct(true)) {
+        // Some devices ask for more alignment, and some memory cannot be pinned.
+        const ssize_t written = ::pwrite(descriptor_, bytes.data(), pages, offset);
+        if (written >= 0 || (errno != EINVAL && errno != EFAULT)) return written;
+      }
+      return set_direct(false) ? ::pwrite(descriptor_, bytes.data(), m.bytes, offset) : -1;
     });
     if (count <= 0) cannot("write", path_, count < 0 ? errno : ENOSPC);
     offset += count;
@@ -168,6 +197,21 @@ MemoryMap::MemoryMap(const File& file)
 
 MemoryMap::~MemoryMap() { ::munmap(address_, size_); }
 
+bool allows_direct_io(const std::string& path) {
+  std::string directory = path;
+  while (::access(directory.c_str(), F_OK) != 0 && parent_of(directory) != directory) {
+    directory = parent_of(directory);
+  }
+  int descriptor = ::open(directory.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600);
+  if (descriptor < 0) {  // network file systems have no files without names
+    std::string name = directory + "/.sennit-XXXXXX";
+    descriptor = ::mkostemp(name.data(), O_CLOEXEC);
+    if (descriptor >= 0) ::unlink(name.c_str());
+  }
+  // Where nothing can be written, the first save will say so.
+  return descriptor < 0 || File(directory, descriptor).set_direct(true);
+}
+
 void write_file(const std::string& path, Bytes bytes) {
   File file = File::create(path);
   file.write(0, bytes);
@@ -177,6 +221,23 @@ void write_file(const std::string& path, Bytes bytes) {
 bool path_exists(const std::string& path) { return mode_of(path).has_value(); }
 
 bool is_symbolic_link(const std::string& path) { return S_ISLNK(mode_of(path).value_or(0)); }
+
+bool is_own_directory(const std::string& path) {
+  struct stat status = {};
+  return ::lstat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
+         status.st_uid == ::geteuid();
+}
+
+std::string canonical_path(const std::string& path) {
+  std::array<char, PATH_MAX> resolved{};
+  if (::realpath(path.c_str(), resolved.data()) != nullptr) return resolved.data();
+  const std::string parent = parent_of(path);
+  if (parent == path) cannot("look up", path);
+  const std::string trimmed = path.substr(0, path.find_last_not_of('/') + 1);
+  const std::string name = trimmed.substr(trimmed.rfind('/') + 1), above = canonical_path(parent);
+  if (name == "." || name == "..") return name == "." ? above : parent_of(above);
+  return fmt::format("{}/{}", above == "/" ? "" : above, name);
+}
 
 std::vector<std::string> list_directory(const std::string& path) {
   const auto close = [](DIR* stream) { ::closedir(stream); };
@@ -204,6 +265,19 @@ void make_directories(const std::string& path) {
   const auto make = [&](const Mutation&) { return ::mkdir(path.c_str(), 0777); };
   if (mutate({Kind::make_directory, path}, make) != 0 && errno != EEXIST) cannot("create", path);
   sync_directory(parent);
+}
+
+void make_private_directory(const std::string& path) {
+  if (is_own_directory(path)) return;
+  make_directories(parent_of(path));
+  const auto make = [&](const Mutation&) { return ::mkdir(path.c_str(), 0700); };
+  if (mutate({Kind::make_directory, path}, make) != 0) cannot("create", path);
+  sync_directory(parent_of(path));
+}
+
+void make_link(const std::string& target, const std::string& path) {
+  const auto link = [&](const Mutation&) { return ::symlink(target.c_str(), path.c_str()); };
+  if (mutate({Kind::create, path}, link) != 0) cannot("create", path);
 }
 
 void sync_directory(const std::string& path) {

@@ -14,6 +14,9 @@ namespace sennit {
 
 static_assert(std::endian::native == std::endian::little, "files are read and written unswapped");
 
+/// What direct I/O needs of addresses, offsets and lengths.
+inline constexpr std::int64_t kDirectAlignment = 4096;
+
 using Bytes = std::span<const std::byte>;
 
 inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
@@ -37,6 +40,8 @@ class File {
   static File open_input(const std::string& path, std::string_view remedy);
   /// An empty file to write, in place of any other of that name.
   static File create(const std::string& path);
+  /// The same, but what is aligned bypasses the page cache, where the file system allows it.
+  static File create_direct(const std::string& path);
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -64,10 +69,14 @@ class File {
   friend class MemoryMap;
   friend void sync_directory(const std::string& path);
 
+  friend bool allows_direct_io(const std::string& path);
+
   File(std::string path, int descriptor);
+  bool set_direct(bool direct);
 
   std::string path_;
   int descriptor_;
+  bool may_be_direct_ = false, is_direct_ = false;
 };
 
 /// A file that takes the place of `path` whole, or not at all.
@@ -104,6 +113,9 @@ class MemoryMap {
   void* address_;
 };
 
+/// Of the file system in which the directory `path` lies, or would. It leaves nothing behind.
+bool allows_direct_io(const std::string& path);
+
 /// Creates and syncs a file, but not its directory.
 void write_file(const std::string& path, Bytes bytes);
 
@@ -111,10 +123,18 @@ void write_file(const std::string& path, Bytes bytes);
 bool path_exists(const std::string& path);
 bool is_symbolic_link(const std::string& path);
 
+/// Whether `path` is a directory, and no link, that belongs to this user.
+bool is_own_directory(const std::string& path);
+/// Absolute, and without links as far as it exists.
+std::string canonical_path(const std::string& path);
+
 /// The sorted names in a directory; none if it is absent.
 std::vector<std::string> list_directory(const std::string& path);
 /// Makes `path` and its missing parents, durably.
 void make_directories(const std::string& path);
+/// The same in a place that all users share. Fails if another has taken the name.
+void make_private_directory(const std::string& path);
+void make_link(const std::string& target, const std::string& path);
 void sync_directory(const std::string& path);
 void rename_path(const std::string& from, const std::string& to);
 /// Removes a file, a link or a whole directory, if it is there. Follows no link.

@@ -7,13 +7,9 @@
 #include <vector>
 
 #include "core/box.h"
+#include "storage/file.h"
 
 namespace sennit {
-
-class File;
-
-/// The data of the files that we write starts at a multiple of this, as direct I/O needs.
-inline constexpr std::int64_t kDirectAlignment = 4096;
 
 using Metadata = std::map<std::string, std::string>;
 

@@ -104,3 +104,9 @@ def export(arguments: Namespace) -> None:
     from sennit.hf.export import export
 
     print(export(arguments.run, Path(arguments.output), arguments.dtype))
+
+
+def checkpoints(arguments: Namespace) -> None:
+    from sennit.checkpoints import list_checkpoints
+
+    list_checkpoints(arguments.run_dir, arguments.verify)

@@ -98,7 +98,7 @@ class Trainer:
         return self._run.evaluate()
 
     def save(self) -> None:
-        """Writes a checkpoint now, whatever `checkpoint.every` says."""
+        """Commits this step to `run.dir` before it returns, whatever `checkpoint.every` says."""
         self._run.save()
 
     def parameter(self, name: str) -> NDArray[np.float32]:
@@ -110,8 +110,10 @@ class Trainer:
         return self._run.whole(name, "gradient")
 
     def close(self) -> None:
-        """Frees the run's memory and `run.dir`. It saves nothing that was not saved already."""
-        self._open = None
+        """Waits for the saves under way, but begins none. Frees the memory and `run.dir`."""
+        run, self._open = self._open, None
+        if run is not None:
+            run.finish_saving()
 
     def __enter__(self) -> Self:
         return self

@@ -53,8 +53,9 @@ void cut_routines(Program& program, const std::vector<int>& tensor_ranks) {
         if (step.op->kind == Op::Kind::transfer) linked.back().stream = program.stream(tensor);
       }
     } else if (!std::holds_alternative<Hold>(instruction.action)) {
-      // The copy to the host is the totals'.
-      const bool downloads = std::holds_alternative<Copy>(instruction.action) &&
+      // The compute stream's copy to the host is the totals'.
+      const bool downloads = instruction.stream == kComputeStream &&
+                             std::holds_alternative<Copy>(instruction.action) &&
                              program.buffers[instruction.operands[1].buffer].tier == Tier::host;
       if (downloads) program.result = static_cast<int>(linked.size());
       linked.push_back(std::move(instruction));

@@ -54,6 +54,18 @@ class History {
   std::map<std::int64_t, Span> spans_ = {{0, {}}};  // each runs to the start of the next
 };
 
+/// Gathering weights in place leaves the rank's own shard alone, so a snapshot may be reading it.
+std::array<Range, 2> touched(const Program& program, const Instruction& instruction,
+                             const Operand& operand) {
+  const Range all = program.addresses(operand);
+  if (!std::holds_alternative<Transfer>(instruction.action) || operand.access == Access::read ||
+      program.buffers[operand.buffer].role != Role::weights) {
+    return {all};
+  }
+  const Range own = program.addresses(instruction.operands[0]);
+  return {Range{all.begin, own.begin}, Range{own.end, all.end}};
+}
+
 }  // namespace
 
 void derive_waits(Program& program) {
@@ -71,9 +83,11 @@ void derive_waits(Program& program) {
     std::fill(needs.begin(), needs.end(), -1);
     for (const Operand& operand : instruction.operands) {
       if (operand.buffer < 0 || operand.view.bytes() == 0) continue;
-      arenas[static_cast<int>(program.buffers[operand.buffer].tier)].access(
-          program.addresses(operand), operand.access != Access::read, {instruction.stream, time},
-          needs);
+      for (const Range bytes : touched(program, instruction, operand)) {
+        if (bytes.empty()) continue;
+        arenas[static_cast<int>(program.buffers[operand.buffer].tier)].access(
+            bytes, operand.access != Access::read, {instruction.stream, time}, needs);
+      }
     }
     instruction.waits.clear();
     for (int other = 0; other < streams; ++other) {

@@ -23,6 +23,9 @@ void house_parameters(const Context& context, Program& program);
 /// Brings the batch in and the totals out, and in training takes the norm and updates the weights.
 void close_step(const Context& context, Program& program);
 
+/// In training, passes all that the rank owns through the staging buffer, to storage.
+void take_snapshot(const Context& context, Program& program);
+
 void poison_dead_buffers(Program& program);
 
 /// Gives every buffer its offset in an arena, from its lifetime in the program's order.

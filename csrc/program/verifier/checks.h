@@ -101,4 +101,7 @@ void check_gradients(const Subject& subject);
 /// The totals count each owned element once, and are summed over all ranks before they are used.
 void check_totals(const Subject& subject);
 
+/// The snapshot comes last, and writes what the rank owns: all of it, once, and in order.
+void check_snapshot(const Subject& subject);
+
 }  // namespace sennit::verifier

@@ -100,8 +100,12 @@ void check_instruction(const Subject& subject, int index) {
       std::holds_alternative<Hold>(instruction.action)) {
     subject.reject(index, "has not been linked");
   }
-  if (std::holds_alternative<Transfer>(instruction.action) ==
-      (instruction.stream == kComputeStream)) {
+  const bool computes = instruction.stream == kComputeStream;
+  const bool saves = instruction.stream == program.snapshot_stream;
+  const bool launches = std::holds_alternative<Launch>(instruction.action);
+  const bool writes = std::holds_alternative<Write>(instruction.action);
+  if (std::holds_alternative<Transfer>(instruction.action) == (computes || saves) ||
+      (launches && !computes) || (writes && !saves)) {
     subject.reject(index, "is on the wrong kind of stream");
   }
   for (const int wait : instruction.waits) {
@@ -110,7 +114,7 @@ void check_instruction(const Subject& subject, int index) {
     }
   }
   for (const Operand& operand : instruction.operands) check_operand(subject, index, operand);
-  if (!std::holds_alternative<Launch>(instruction.action)) check_move(subject, index);
+  if (!launches && !writes) check_move(subject, index);
 }
 
 }  // namespace
@@ -119,6 +123,7 @@ void check_form(const Subject& subject) {
   const Program& program = subject.program;
   check_buffers(subject);
   for (int stream = kComputeStream + 1; stream < program.streams.size(); ++stream) {
+    if (stream == program.snapshot_stream) continue;
     const Channel& channel = program.streams[stream];
     if (std::count(channel.ranks.begin(), channel.ranks.end(), program.rank) != 1) {
       subject.reject(-1, "the rank is not a member of its channel '{}'", channel.name);

@@ -38,6 +38,21 @@ struct Accesses {
   std::vector<int> reads;  // since then; none precedes another
 };
 
+/// An all-gather whose source is already in its place does not write there.
+std::array<Range, 2> extents(const Subject& subject, const Instruction& instruction,
+                             const Operand& operand) {
+  const Range whole = subject.program.addresses(operand);
+  if (!is(instruction, Transfer::all_gather) || &operand != &instruction.operands[1] ||
+      instruction.operands[0].buffer != operand.buffer) {
+    return {whole};
+  }
+  const std::vector<int>& team = subject.team_of(instruction);
+  const auto position = std::find(team.begin(), team.end(), subject.program.rank) - team.begin();
+  const Range source = subject.program.addresses(instruction.operands[0]);
+  if (source.begin != whole.begin + position * source.size()) return {whole};
+  return {Range{whole.begin, source.begin}, Range{source.end, whole.end}};
+}
+
 void check_races(const Subject& subject, const Order& order) {
   const Program& program = subject.program;
   const int length = subject.length();
@@ -53,16 +68,18 @@ void check_races(const Subject& subject, const Order& order) {
       };
       Spans<Accesses>& arena = arenas[static_cast<int>(subject.buffer_of(operand).tier)];
       const bool writes = operand.access != Access::read;
-      arena.visit(program.addresses(operand), [&](Range, Accesses& past) {
-        follow(past.write);
-        if (writes) {
-          for (const int read : past.reads) follow(read);
-        } else {
-          std::erase_if(past.reads, [&](int read) { return order.precedes(read, time); });
-          past.reads.push_back(time);
-        }
-      });
-      if (writes) arena.assign(program.addresses(operand), {time});
+      for (const Range bytes : extents(subject, program.instructions[time % length], operand)) {
+        arena.visit(bytes, [&](Range, Accesses& past) {
+          follow(past.write);
+          if (writes) {
+            for (const int read : past.reads) follow(read);
+          } else {
+            std::erase_if(past.reads, [&](int read) { return order.precedes(read, time); });
+            past.reads.push_back(time);
+          }
+        });
+        if (writes) arena.assign(bytes, {time});
+      }
     }
   }
 }

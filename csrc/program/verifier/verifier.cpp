@@ -51,6 +51,7 @@ void verify_rank(const Compiler& compiler, const Program& program) {
   verifier::check_weights(subject);
   verifier::check_gradients(subject);
   verifier::check_totals(subject);
+  verifier::check_snapshot(subject);
 }
 
 }  // namespace sennit

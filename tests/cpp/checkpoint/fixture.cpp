@@ -9,6 +9,7 @@
 #include <mutex>
 #include <thread>
 
+#include "checkpoint/resume.h"
 #include "core/random.h"
 #include "storage/boxes.h"
 
@@ -172,11 +173,34 @@ void check_values(const Checkpoint& checkpoint, const std::vector<Piece>& pieces
   }
 }
 
+void feed(const Saver::Sink& sink, const std::vector<Piece>& pieces, const FetchPiece& fetch) {
+  std::vector<float> values;
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    values.resize(values.size() + pieces[i].box.size());
+    fetch(i, 0, std::span(values).last(pieces[i].box.size()));
+  }
+  const Bytes all = std::as_bytes(std::span(values));
+  for (int part = 0; part < 2 && !all.empty(); ++part) {
+    const Range bytes = part_of(std::ssize(all), 2, part);
+    sink(all.subspan(bytes.begin, bytes.size()));
+  }
+}
+
+void save_checkpoint(World& world, const std::string& run_dir, const RunRecord& record,
+                     const std::vector<Piece>& pieces, const FetchPiece& fetch,
+                     Retention retention) {
+  const SavePolicy policy{.retention = retention};
+  const Nodes nodes(world, "node");
+  Saver saver(world, {run_dir}, nodes, policy, Catalog(world, record.shapes, pieces), record.step);
+  feed(saver.begin(record, policy.levels, [] {}), pieces, fetch);
+  saver.wait(Level::shared);
+}
+
 Strings try_save(const std::string& run_dir, const RunRecord& record, Cut cut,
                  std::optional<int> keep) {
   return on_ranks(cut.ranks(), [&](World& world) {
     const std::vector<Piece> pieces = pieces_of(record, cut, world.rank());
-    save_checkpoint(world, run_dir, record, pieces, fetch_from(record, pieces), keep);
+    save_checkpoint(world, run_dir, record, pieces, fetch_from(record, pieces), {keep});
   });
 }
 
@@ -187,6 +211,10 @@ void save(const std::string& run_dir, const RunRecord& record, Cut cut, std::opt
 }
 
 Resumed resume(const std::string& run_dir, Cut cut) {
+  return resume([&](int) { return Places{run_dir}; }, cut);
+}
+
+Resumed resume(const std::function<Places(int rank)>& places_of, Cut cut) {
   std::vector<Resumed> ranks(cut.ranks());
   const Strings thrown = on_ranks(cut.ranks(), [&](World& world) {
     Resumed& own = ranks[world.rank()];
@@ -196,7 +224,13 @@ Resumed resume(const std::string& run_dir, Cut cut) {
       check_values(checkpoint, pieces_of(loaded, cut, world.rank()));
     };
     const auto warn = [&](const std::string& warning) { own.warnings.push_back(warning); };
-    if (resume_checkpoint(world, run_dir, load, warn)) own.record = loaded;
+    const Places places = places_of(world.rank());
+    const std::vector<Piece> wanted = pieces_of(record_at(0), cut, world.rank());
+    const auto found =
+        resume_checkpoint(world, places, Nodes(world, places.node), {wanted, load, warn});
+    if (!found) return;
+    own.record = loaded;
+    own.place = found->place;
   });
   const auto step_of = [](const Resumed& rank) { return rank.record ? rank.record->step : -1; };
   for (int rank = 1; rank < cut.ranks(); ++rank) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/saver.h"
 #include "comm/world.h"
 
 namespace sennit::testing {
@@ -28,10 +29,21 @@ struct Cut {
 RunRecord record_at(std::int64_t step);
 std::vector<Piece> pieces_of(const RunRecord& record, Cut cut, int rank);
 
+/// Copies values of piece `index`, in row-major order from `first`.
+using FetchPiece =
+    std::function<void(std::size_t index, std::int64_t first, std::span<float> values)>;
+
 /// Every element of every slot has its own value, which changes with `record.tokens`.
 FetchPiece fetch_from(const RunRecord& record, const std::vector<Piece>& pieces);
 /// Reads the pieces, and fails unless they have those values.
 void check_values(const Checkpoint& checkpoint, const std::vector<Piece>& pieces);
+
+/// Gives a sink the values of the pieces, in parts that heed no boundary.
+void feed(const Saver::Sink& sink, const std::vector<Piece>& pieces, const FetchPiece& fetch);
+/// One rank's part in a job that saves once, to the shared level.
+void save_checkpoint(World& world, const std::string& run_dir, const RunRecord& record,
+                     const std::vector<Piece>& pieces, const FetchPiece& fetch,
+                     Retention retention);
 
 Strings try_save(const std::string& run_dir, const RunRecord& record, Cut cut = {},
                  std::optional<int> keep = {});
@@ -41,11 +53,13 @@ void save(const std::string& run_dir, const RunRecord& record, Cut cut = {},
 
 struct Resumed {
   std::optional<RunRecord> record;
+  std::string place;
   Strings warnings;
   std::string thrown;
 };
 
 /// Resumes and checks every value. Throws if the ranks do not all end alike.
+Resumed resume(const std::function<Places(int rank)>& places_of, Cut cut);
 Resumed resume(const std::string& run_dir, Cut cut = {});
 
 }  // namespace sennit::testing

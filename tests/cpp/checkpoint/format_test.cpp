@@ -70,18 +70,12 @@ TEST_CASE("each rank with pieces writes one plain safetensors file") {
   CHECK(direct == indexed);
 }
 
-TEST_CASE("a large piece is fetched in parts, and a reader verifies only what it touches, once") {
+TEST_CASE("a reader of a large piece verifies only what it touches, once") {
   const Scratch scratch;
   RunRecord record = record_at(1);
   record.shapes = {{"frozen", {1500, 1001}}};
   const std::vector<Piece> pieces = pieces_of(record, {}, 0);
-  std::size_t largest = 0;
-  const auto fetch = [&](std::size_t index, std::int64_t first, std::span<float> values) {
-    largest = std::max(largest, values.size_bytes());
-    fetch_from(record, pieces)(index, first, values);
-  };
-  save_checkpoint(solitary_world(), scratch.path(), record, pieces, fetch, {});
-  CHECK(largest == 2 * kMiB);
+  save_checkpoint(solitary_world(), scratch.path(), record, pieces, fetch_from(record, pieces), {});
   check_all(Checkpoint::open(scratch.path()));
 
   const auto box = [](Range rows, Range cols) {

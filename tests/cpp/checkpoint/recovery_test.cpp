@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <mutex>
 #include <utility>
 
 #include "catch.h"
 #include "checkpoint/fixture.h"
+#include "checkpoint/resume.h"
+#include "checkpoint/saboteur.h"
 #include "checkpoint/steps.h"
 #include "storage/mutation.h"
 #include "storage/scratch.h"
@@ -26,37 +27,6 @@ std::string damage(const Scratch& run, std::int64_t step, int rank = 0) {
 }
 
 std::int64_t step_of(const Resumed& resumed) { return resumed.record ? resumed.record->step : -1; }
-
-enum class Fault : std::uint8_t { crash, full_disk, io_error, short_write };
-
-/// Strikes the operation of a given number. After a crash, nothing more reaches the disk.
-class Saboteur {
- public:
-  Saboteur(Fault fault, int victim) : fault_(fault), countdown_(victim) {}
-
-  bool struck() const { return countdown_ < 0; }
-  const std::string& path() const { return path_; }
-
-  int operator()(Mutation& mutation) {
-    const std::scoped_lock lock(mutex_);
-    const int distance = countdown_--;
-    if (distance == 0) path_ = mutation.path;
-    if (distance > 0 || (distance < 0 && fault_ != Fault::crash)) return 0;
-    if (fault_ == Fault::full_disk) return ENOSPC;
-    // A crash tears the write that it meets.
-    if (fault_ != Fault::io_error && distance == 0 && mutation.bytes > 1) {
-      mutation.bytes /= 2;
-      return 0;
-    }
-    return fault_ == Fault::short_write ? 0 : EIO;
-  }
-
- private:
-  std::mutex mutex_;
-  Fault fault_;
-  int countdown_;
-  std::string path_;
-};
 
 TEST_CASE("whichever file operation of a save fails, a whole checkpoint is left to resume from") {
   const Fault fault = GENERATE(Fault::crash, Fault::full_disk, Fault::io_error, Fault::short_write);
@@ -131,13 +101,14 @@ TEST_CASE("all is synced before the manifest appears, and it is synced before an
 TEST_CASE("a save that fails on one rank fails on all, and gives its space back") {
   const Scratch run;
   const RunRecord record = record_at(1);
-  const Strings thrown = on_ranks(3, [&](World& world) {
-    const auto fetch = [&](std::size_t, std::int64_t, std::span<float>) {
-      if (world.rank() == 2) fail("the device is lost");
-    };
-    save_checkpoint(world, run.path(), record, pieces_of(record, {3, 1}, world.rank()), fetch, {});
+  const std::string path = step_directory(run.path(), 1) + "/rank-00002.safetensors";
+  const Kind kind = GENERATE(Kind::create, Kind::write, Kind::sync, Kind::close);
+  const InterceptMutations intercept([&](Mutation& mutation) {
+    return mutation.path == path && mutation.kind == kind ? EDQUOT : 0;
   });
-  CHECK(thrown == Strings(3, "failed: the device is lost"));
+  const Strings thrown = try_save(run.path(), record, {3, 1});
+  CHECK(thrown == Strings(3, thrown[0]));
+  CHECK_THAT(thrown[0], mentions("failed: ") && mentions(path) && mentions("quota"));
   CHECK(list_directory(step_directory(run.path(), 1)).empty());
   CHECK(step_of(resume(run.path())) == -1);
 }
@@ -187,7 +158,8 @@ TEST_CASE("what else one rank's load throws, all throw, without falling back") {
     const auto load = [&](const Checkpoint& checkpoint) {
       if (world.rank() == 1) refuse("step {} is of another model", checkpoint.record().step);
     };
-    resume_checkpoint(world, run.path(), load, [](const std::string&) { fail("it fell back"); });
+    const auto warn = [](const std::string&) { fail("it fell back"); };
+    resume_checkpoint(world, {run.path()}, Nodes(world, "node"), {{}, load, warn});
   });
   CHECK(thrown == Strings(2, "refused: step 2 is of another model"));
 }
@@ -206,6 +178,20 @@ TEST_CASE("retention keeps the newest steps, clears leftovers, and touches nothi
   CHECK(list_directory(run / "checkpoints") ==
         Strings{"step-100000000", "step-100000001", "step-5"});
   CHECK(step_of(resume(other.path())) == 1);
+}
+
+TEST_CASE("milestones stay, even once keep_every is no longer set") {
+  const Scratch run;
+  const auto save_keeping = [&](int step, Retention retention) {
+    const RunRecord record = record_at(step);
+    const std::vector<Piece> pieces = pieces_of(record, {}, 0);
+    save_checkpoint(solitary_world(), run.path(), record, pieces, fetch_from(record, pieces),
+                    retention);
+  };
+  for (int step = 1; step <= 8; ++step) save_keeping(step, {1, 3});
+  CHECK(committed_steps(run.path()) == Steps{8, 6, 3});
+  for (int step = 9; step <= 11; ++step) save_keeping(step, {1});
+  CHECK(committed_steps(run.path()) == Steps{11, 6, 3});
 }
 
 TEST_CASE("steps that a resume passed over neither shadow a save nor count toward keep") {

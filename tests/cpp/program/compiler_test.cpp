@@ -209,7 +209,8 @@ TEST_CASE("a layer's gather and its reduction run beside its neighbours' product
   for (int index = 0; index < program.instructions.size(); ++index) {
     const Instruction& instruction = program.instructions[index];
     const int layer = instruction.origin.group;  // each block is one group
-    if (instruction.stream == kComputeStream || layer < 2 || layer >= layers) continue;
+    if (!std::holds_alternative<Transfer>(instruction.action) || layer < 2 || layer >= layers)
+      continue;
     CAPTURE(zero, micro_batches, program.describe(index));
     const auto is_its = [&](const Instruction& it) { return it.origin.block == layer; };
     const auto here = program.instructions.begin() + index;

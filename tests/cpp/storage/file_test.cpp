@@ -3,12 +3,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <vector>
 
 #include "catch.h"
 #include "storage/checksum.h"
 #include "storage/mutation.h"
+#include "storage/page_buffer.h"
 #include "storage/scratch.h"
 
 namespace sennit::testing {
@@ -26,6 +28,51 @@ void replace_with(const std::string& path, std::string_view contents) {
 TEST_CASE("checksums are XXH3's") {
   CHECK(checksum({}) == 0x2d06800538d394c2U);
   CHECK(checksum(bytes_of("abc")) == 0x78af5f94892f3950U);
+
+  const std::string text(5000, 'x');
+  RunningChecksum running;
+  for (const std::size_t cut : {0, 1, 300, 4096}) {
+    running.add(bytes_of(text).first(cut));
+    running.add(bytes_of(text).subspan(cut));
+    CHECK(running.take() == checksum(bytes_of(text)));
+  }
+}
+
+TEST_CASE("a direct file takes writes of any alignment, short ones too") {
+  const Scratch scratch;
+  PageBuffer buffer;
+  const std::span<std::byte> bytes = buffer.take(5 * kDirectAlignment + 7);
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i % 251);
+  const std::size_t cut = GENERATE(0, 100, 8192), most = GENERATE(5000, 1 << 20);
+  const InterceptMutations intercept([&](Mutation& mutation) {
+    mutation.bytes = std::min(mutation.bytes, most);
+    return 0;
+  });
+  File file = File::create_direct(scratch / "file");
+  file.write(0, bytes.first(cut));
+  file.write(static_cast<std::int64_t>(cut), bytes.subspan(cut));
+  file.finish();
+  CHECK(std::ranges::equal(bytes_of(contents_of(scratch / "file")), bytes));
+
+  allows_direct_io(scratch / "not/yet");
+  CHECK(list_directory(scratch.path()) == Names{"file"});
+}
+
+TEST_CASE("a path has one canonical form, before and after it exists") {
+  const Scratch scratch;
+  make_link(scratch.path(), scratch / "link");
+  const std::string before = canonical_path(scratch / "link/a/./b/");
+  make_directories(scratch / "a/b");
+  CHECK(before == canonical_path(scratch / "a/b"));
+}
+
+TEST_CASE("a link is no private directory") {
+  const Scratch scratch;
+  make_private_directory(scratch / "own");
+  make_link(scratch / "own", scratch / "link");
+  CHECK(is_own_directory(scratch / "own"));
+  CHECK(!is_own_directory(scratch / "link"));
+  CHECK_THROWS_AS(make_private_directory(scratch / "link"), FileError);
 }
 
 TEST_CASE("short and interrupted writes are carried on") {

@@ -1,4 +1,4 @@
-#include "runtime/saving.h"
+#include "runtime/restore.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -41,37 +41,34 @@ void check_same_model(const Engine& engine, const Checkpoint& checkpoint,
 
 }  // namespace
 
-void save_state(Engine& engine, const std::string& run_dir, RunRecord record,
-                std::optional<int> keep) {
-  for (const Parameter& parameter : engine.model().parameters)
-    record.shapes[parameter.name] = parameter.dims;
-  std::vector<Holding> owned = holdings(engine, kWeights, Share::owned);
-  for (const Field field : kOptimizerFields) {
-    const std::vector<Holding> more = holdings(engine, field, Share::owned);
-    owned.insert(owned.end(), more.begin(), more.end());
-  }
-  std::vector<Piece> pieces;
-  pieces.reserve(owned.size());
-  for (const Holding& holding : owned) pieces.push_back(holding.piece);
-  const auto fetch_piece = [&](std::size_t index, std::int64_t first, std::span<float> values) {
-    fetch(engine, owned[index], first, values);
-  };
-  save_checkpoint(engine.world, run_dir, record, pieces, fetch_piece, keep);
+void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model) {
+  check_same_model(engine, checkpoint, model);
+  load(engine, kWeights,
+       [&](const Piece& piece, std::span<float> values) { checkpoint.read(piece, values); });
 }
 
 void restore_state(Engine& engine, const Checkpoint& checkpoint, const std::string& model) {
-  check_same_model(engine, checkpoint, model);
+  restore_weights(engine, checkpoint, model);
   const auto read = [&](const Piece& piece, std::span<float> values) {
     if (!checkpoint.has(piece.parameter, piece.slot)) {
       refuse(
           "{} was frozen in {}, so it has no optimizer state to resume from; keep model.freeze "
-          "as it was, or export the weights and start a new run from them",
+          "as it was, or start a new run from its weights, with checkpoint.load_only",
           piece.parameter, checkpoint.path());
     }
     checkpoint.read(piece, values);
   };
-  load(engine, kWeights, read);
   for (const Field field : kOptimizerFields) load(engine, field, read);
+}
+
+std::vector<Piece> restored_pieces(const Engine& engine) {
+  std::vector<Piece> pieces;
+  for (const Field field : {kWeights, kOptimizerFields[0], kOptimizerFields[1]}) {
+    for (Holding& holding : holdings(engine, field, Share::held)) {
+      pieces.push_back(std::move(holding.piece));
+    }
+  }
+  return pieces;
 }
 
 }  // namespace sennit

@@ -1,0 +1,80 @@
+#include "checkpoint/messages.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "storage/page_buffer.h"
+
+namespace sennit {
+namespace {
+
+constexpr std::int64_t kChunkBytes = 4 * kMiB;
+
+/// A file travels as chunks, and then an empty message.
+void send_chunks(World& world, const std::string& path, int to) {
+  const File file = File::open(path);
+  for (std::int64_t at = 0, size = file.size(); at < size; at += kChunkBytes) {
+    world.send(file.read_text(at, std::min(kChunkBytes, size - at)), to);
+  }
+}
+
+void store_chunks(World& world, const std::string& path, int from, std::string& chunk) {
+  File file = File::create_direct(path);
+  PageBuffer buffer;
+  for (std::int64_t at = 0; !chunk.empty(); chunk = world.receive(from)) {
+    const std::span<std::byte> aligned = buffer.take(std::ssize(chunk));
+    std::memcpy(aligned.data(), chunk.data(), chunk.size());
+    file.write(at, aligned);
+    at += std::ssize(chunk);
+  }
+  file.finish();
+}
+
+}  // namespace
+
+std::string pack_texts(std::span<const std::string> texts) {
+  std::string packed;
+  for (const std::string& text : texts) {
+    const std::size_t size = text.size();
+    packed.append(reinterpret_cast<const char*>(&size), sizeof size).append(text);
+  }
+  return packed;
+}
+
+std::vector<std::string> unpack_texts(std::string_view packed) {
+  std::vector<std::string> texts;
+  for (std::size_t size = 0; !packed.empty(); packed.remove_prefix(sizeof size + size)) {
+    std::memcpy(&size, packed.data(), sizeof size);
+    texts.emplace_back(packed.substr(sizeof size, size));
+  }
+  return texts;
+}
+
+std::vector<std::string> tell_all(World& world, const std::string& text) {
+  return unpack_texts(world.broadcast(pack_texts(world.gather(text)), 0));
+}
+
+std::exception_ptr deliver(World& world, std::span<const Delivery> deliveries,
+                           const std::string& source, const std::string& target) {
+  std::exception_ptr failure;
+  const auto attempt = [&](const auto& work) {
+    try {
+      if (!failure) work();
+    } catch (const FileError&) {
+      failure = std::current_exception();
+    }
+  };
+  for (const Delivery& delivery : deliveries) {
+    if (delivery.from == world.rank()) {
+      attempt([&] { send_chunks(world, source + '/' + delivery.name, delivery.to); });
+      world.send({}, delivery.to);
+    } else if (delivery.to == world.rank()) {
+      std::string chunk = world.receive(delivery.from);
+      attempt([&] { store_chunks(world, target + '/' + delivery.name, delivery.from, chunk); });
+      while (!chunk.empty()) chunk = world.receive(delivery.from);
+    }
+  }
+  return failure;
+}
+
+}  // namespace sennit

@@ -1,0 +1,82 @@
+#include <algorithm>
+
+#include "program/verifier/checks.h"
+
+namespace sennit::verifier {
+namespace {
+
+class SnapshotCheck {
+ public:
+  explicit SnapshotCheck(const Subject& subject) : subject_(subject), program_(subject.program) {
+    if (subject.compiler.purpose == Purpose::train) segments_ = subject.state.saved();
+  }
+
+  void run() {
+    bool begun = false;
+    for (index_ = 0; index_ < subject_.length(); ++index_) {
+      const Instruction& instruction = program_.instructions[index_];
+      if (instruction.stream != program_.snapshot_stream) {
+        if (begun) subject_.reject(index_, "follows a part of the snapshot");
+        continue;
+      }
+      begun = true;
+      if (std::holds_alternative<Copy>(instruction.action)) {
+        stage(instruction.operands[0], instruction.operands[1]);
+      } else {
+        write(instruction.operands);
+      }
+    }
+    if (segment_ < segments_.size() || staged_ > 0) {
+      subject_.reject(-1, "the snapshot leaves out some of the rank's state");
+    }
+  }
+
+ private:
+  void stage(const Operand& from, const Operand& to) {
+    if (segment_ == segments_.size()) subject_.reject(index_, "saves more than the rank owns");
+    const auto& [home, member, field] = segments_[segment_];
+    const Store& store = home->*field;
+    const Range owned = home->owned[member], elements = subject_.elements_of(from);
+    if (from.buffer != store.buffer || from.view.shape.dtype != store.dtype ||
+        elements.begin != owned.begin + copied_ || elements.end > owned.end) {
+      subject_.reject(index_, "does not copy what comes next in the rank's checkpoint");
+    }
+    staged_ += elements.size() * size_of(DType::f32);
+    if (to.buffer != subject_.state.staging || to.view.offset + to.view.bytes() != staged_) {
+      subject_.reject(index_, "does not stage its values behind those before them");
+    }
+    if (store.dtype != DType::f32) narrow_.push_back(program_.addresses(to));
+    copied_ += elements.size();
+    if (copied_ < owned.size()) return;
+    copied_ = 0;
+    ++segment_;
+  }
+
+  void write(const std::vector<Operand>& operands) {
+    const auto is_at = [&](const Operand& operand, Range bytes) {
+      return operand.buffer == subject_.state.staging && program_.addresses(operand) == bytes;
+    };
+    const std::int64_t start = program_.buffers[subject_.state.staging].offset;
+    if (operands.empty() || staged_ == 0 || !is_at(operands[0], {start, start + staged_}) ||
+        !std::equal(operands.begin() + 1, operands.end(), narrow_.begin(), narrow_.end(), is_at)) {
+      subject_.reject(index_, "does not write just what has been staged");
+    }
+    staged_ = 0;
+    narrow_.clear();
+  }
+
+  const Subject& subject_;
+  const Program& program_;
+  std::vector<Segment> segments_;
+  std::size_t segment_ = 0;
+  std::int64_t copied_ = 0;  // elements of that segment
+  std::int64_t staged_ = 0;  // bytes of the tile, once widened
+  std::vector<Range> narrow_;
+  int index_ = 0;
+};
+
+}  // namespace
+
+void check_snapshot(const Subject& subject) { SnapshotCheck(subject).run(); }
+
+}  // namespace sennit::verifier

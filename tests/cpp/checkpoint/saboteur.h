@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+#include "storage/mutation.h"
+
+namespace sennit::testing {
+
+enum class Fault : std::uint8_t { crash, full_disk, io_error, short_write };
+
+/// Strikes the operation of a given number. After a crash, nothing more reaches the disk.
+class Saboteur {
+ public:
+  Saboteur(Fault fault, int victim) : fault_(fault), countdown_(victim) {}
+
+  bool struck() const { return countdown_ < 0; }
+  const std::string& path() const { return path_; }
+
+  int operator()(Mutation& mutation) {
+    const std::scoped_lock lock(mutex_);
+    const int distance = countdown_--;
+    if (distance == 0) path_ = mutation.path;
+    if (distance > 0 || (distance < 0 && fault_ != Fault::crash)) return 0;
+    if (fault_ == Fault::full_disk) return ENOSPC;
+    // A crash tears the write that it meets.
+    if (fault_ != Fault::io_error && distance == 0 && mutation.bytes > 1) {
+      mutation.bytes /= 2;
+      return 0;
+    }
+    return fault_ == Fault::short_write ? 0 : EIO;
+  }
+
+ private:
+  std::mutex mutex_;
+  Fault fault_;
+  int countdown_;
+  std::string path_;
+};
+
+}  // namespace sennit::testing
