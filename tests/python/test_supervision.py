@@ -1,5 +1,7 @@
 """Signals, hangs, failures of one rank, and the run directory's lock."""
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import re
@@ -54,35 +56,46 @@ def process_of(job, rank):
     raise LookupError(rank)
 
 
+@contextlib.contextmanager
+def repeatedly(action):
+    """Does it at least once, and then over and over on another thread until the block ends."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.wait(0.001):
+            action()
+
+    action()
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def train_under_signals():
-    """Rank 2 is signalled at several moments of a run that mostly evaluates and saves."""
-    busy = {"data.validation": "train", "train.eval_every": 1, "checkpoint.every": 2}
-    config = {**MESH, **busy, "train.steps": 8, "train.eval_batches": 2, "model.dropout": 0.1}
+    config = {**MESH, "train.steps": 4, "checkpoint.every": 100, "model.dropout": 0.1}
+    config |= {"data.validation": "validation"}
     with Trainer(tiny(config, {"run.dir": "unbroken"})) as trainer:
         list(trainer)
     stops = []
-    for number, delay in [(signal.SIGUSR1, 0), (signal.SIGTERM, 0.001), (signal.SIGUSR1, 0.03)]:
+    for number, work in [(signal.SIGUSR1, Trainer.evaluate), (signal.SIGTERM, Trainer.save)]:
         with Trainer(tiny(config)) as trainer, pytest.raises(SystemExit) as stop:
-            resumed = trainer.steps_done
-            sender = threading.Timer(delay, os.kill, (os.getpid(), number))
-            if trainer.rank == 2:
-                sender.start()
             next(iter(trainer))
-            if trainer.rank == 2:
-                sender.join()
+            send = functools.partial(os.kill, os.getpid(), number if trainer.rank == 2 else 0)
+            with repeatedly(send):
+                work(trainer)
             list(trainer)
-        stops.append([stop.value.code, _core.Checkpoint("run").step - resumed <= 1])
-        stops[-1].append(_core.Checkpoint("run").step)
-        _core.together(lambda: None)
+        stops.append([stop.value.code, _core.Checkpoint("run").step])
     with Trainer(tiny(config)) as trainer:
         list(trainer)
     return stops
 
 
-def test_a_signal_to_one_rank_stops_all_at_one_step_and_changes_no_bit():
-    first, *others = on_ranks(4, train_under_signals)
-    assert [stop[:2] for stop in first] == [[75, True]] * 3
-    assert others == [first] * 3
+def test_signals_to_one_rank_as_it_evaluates_or_saves_stop_all_and_change_no_bit():
+    assert on_ranks(4, train_under_signals) == [[[75, 1], [75, 2]]] * 4
     assert curve() == curve("unbroken")
 
 
@@ -184,19 +197,8 @@ def test_a_lock_from_another_host_holds_for_as_long_as_it_is_touched():
     lock = Path("run/lock-0123abcd")
     lock.parent.mkdir()
     lock.write_text("elsewhere 1 another-realm 1\n")
-    done = threading.Event()
-
-    def beat():
-        while not done.wait(0.05):
-            lock.touch()
-
-    heart = threading.Thread(target=beat)
-    heart.start()
-    try:
+    with repeatedly(lock.touch):
         said = run_sennit("train", write_config(), status=2).stderr
-    finally:
-        done.set()
-        heart.join()
     assert "in use by another job (process 1 on elsewhere)" in said
     os.utime(lock, (0, 0))
     Trainer(tiny()).close()
