@@ -81,7 +81,8 @@ struct AttentionCase {
     const auto in = split(rig.upload(qkv));
     const Tensor o = rig.zeros(dout), gradients = rig.zeros(qkv),
                  key = rig.zeros({DType::i32, 1, 2});
-    const Tensor statistics = rig.zeros({DType::f32, qkv.rows, heads.queries});
+    const Tensor padded = rig.zeros({DType::f32, qkv.rows, 16});
+    const Tensor statistics = columns(padded, 0, heads.queries);
     const Attributes attributes{{"seq_len", heads.length},
                                 {"head_dim", heads.dim},
                                 {"scale", 1 / std::sqrt(heads.dim)},
@@ -94,7 +95,7 @@ struct AttentionCase {
              {rig.upload(dout), in[0], in[1], in[2], o, statistics, key},
              split(gradients),
              attributes});
-    return {rig.download(o), rig.download(statistics), rig.download(gradients)};
+    return {rig.download(o), rig.download(padded), rig.download(gradients)};
   }
 
   /// The largest difference between two devices, as a share of its result's largest value.

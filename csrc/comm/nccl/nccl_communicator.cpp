@@ -107,7 +107,7 @@ class NcclCommunicator final : public Communicator {
   /// NCCL connects at first use, which blocks the host and allocates. A step must do neither. Small
   /// and large messages take different routes.
   void warm_up(Device& device) {
-    constexpr std::int64_t kLarge = kMiB;
+    constexpr std::int64_t kLarge = 64 * kKiB;
     const Memory memory = device.allocate(Tier::device, (kLarge + size_) * size_of(DType::f32));
     auto* const whole = reinterpret_cast<float*>(memory.get());
     const std::unique_ptr<Stream> stream = device.make_stream();

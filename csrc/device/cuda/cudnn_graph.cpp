@@ -35,7 +35,7 @@ void add_attention(fe::graph::Graph& graph, const AttentionShape& shape) {
   const auto output = [&](const std::shared_ptr<Tensor_attributes>& tensor, Id id) {
     describe(*tensor, id, shape).set_output(true);
   };
-  if (shape.strides.size() == kO) {
+  if (!shape.is_backward()) {
     auto attributes = fe::graph::SDPA_attributes();
     attributes.set_generate_stats(true).set_causal_mask(true).set_attn_scale(shape.scale);
     const auto [o, statistics] = graph.sdpa(input(kQ), input(kK), input(kV), attributes);

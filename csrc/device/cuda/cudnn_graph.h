@@ -19,6 +19,7 @@ struct AttentionShape {
   /// Between the rows of q, k, v and o; for the backward pass then of do, dq, dk and dv.
   std::vector<std::int64_t> strides;
 
+  bool is_backward() const { return strides.size() > 4; }
   friend auto operator<=>(const AttentionShape&, const AttentionShape&) = default;
 };
 

@@ -4,10 +4,10 @@ namespace sennit::cuda {
 namespace {
 
 bool is_aligned(const FusedAttention::Call& call) {
-  auto bits = reinterpret_cast<std::uintptr_t>(call.statistics.data);
+  std::uintptr_t bits = 0;
   for (const void* matrix : call.matrices) bits |= reinterpret_cast<std::uintptr_t>(matrix);
   for (const std::int64_t stride : call.shape.strides) bits |= stride * sizeof(BFloat16);
-  return bits % 16 == 0 && call.statistics.stride == call.statistics.cols;
+  return bits % 16 == 0;
 }
 
 }  // namespace
@@ -49,10 +49,17 @@ Work FusedAttention::bind(Binding& binding, const Call& call) {
   }
   const std::size_t version = cudnnGetVersion();
   choices_.insert(fmt::format("attention by cuDNN {}.{}", version / 10000, version / 100 % 100));
-  binding.reserve(graph->workspace_bytes());
-  return [graph, matrices = call.matrices, statistics = call.statistics.data](const Queue& queue) {
-    const std::string error = graph->execute(queue.stream, matrices, statistics, queue.workspace);
+  // The rows of `statistics` may be padded, so cuDNN's lie at the start of the workspace.
+  const std::int64_t offset = round_up(call.statistics.size() * size_of(DType::f32), 256);
+  binding.reserve(offset + graph->workspace_bytes());
+  return [=](const Queue& queue) {
+    const Matrix<float> dense{reinterpret_cast<float*>(queue.workspace), call.statistics.rows,
+                              call.statistics.cols, call.statistics.cols};
+    if (call.shape.is_backward()) convert(call.statistics, dense)(queue);
+    const std::string error =
+        graph->execute(queue.stream, call.matrices, dense.data, queue.workspace + offset);
     if (!error.empty()) fail("cuDNN could not queue attention: {}", error);
+    if (!call.shape.is_backward()) convert(dense, call.statistics)(queue);
   };
 }
 

@@ -1,5 +1,6 @@
 #include "device/cuda/monitor.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "core/error.h"
@@ -40,7 +41,7 @@ void Monitor::await(const char* what, const std::function<bool()>& done) {
       report(std::make_exception_ptr(Error(fmt::format(
           "waited {} s for {}; another rank may have hung or died", patience_.count(), what))));
     } else if (waited > 200us) {
-      std::this_thread::sleep_for(50us);
+      std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 8, 500us));
     }
   }
 }

@@ -50,6 +50,7 @@ void release(Space space, void* address);
 /// Where the bytes lie. They may not run past the end of an allocation.
 Space space_of(const void* address, std::size_t bytes);
 void require_device(const void* address, std::size_t bytes, const char* what);
+void set_device_memory(void* address, int value, std::size_t bytes);
 void expose_device_memory(bool exposed);
 
 // Streams. Nothing runs until the host asks how far it has come, and then in HARNESS_ORDER.

@@ -1,6 +1,7 @@
 // Device memory is one arena, so that one call protects all of it.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -73,6 +74,16 @@ Space space_of(const void* address, std::size_t bytes) {
 
 void require_device(const void* address, std::size_t bytes, const char* what) {
   rule(bytes == 0 || space_of(address, bytes) == Space::device, "{} is not in device memory", what);
+}
+
+/// Whole pages of zeros are given back, since each page in use slows the protection down.
+void set_device_memory(void* address, int value, std::size_t bytes) {
+  auto* first = static_cast<char*>(address);
+  const std::size_t head = std::min(bytes, -reinterpret_cast<std::uintptr_t>(first) % kPage);
+  const std::size_t pages = value == 0 ? (bytes - head) / kPage * kPage : 0;
+  std::memset(first, value, head);
+  madvise(first + head, pages, MADV_DONTNEED);
+  std::memset(first + head + pages, value, bytes - head - pages);
 }
 
 void expose_device_memory(bool exposed) {

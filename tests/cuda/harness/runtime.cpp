@@ -139,7 +139,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
   const auto lock = enter();
   require_device(address, bytes, "what is to be set");
-  submit_action(stream, [=] { std::memset(address, value, bytes); });
+  submit_action(stream, [=] { set_device_memory(address, value, bytes); });
   return cudaSuccess;
 }
 

@@ -83,7 +83,7 @@ struct Scheduler {
   /// A real GPU goes on while the host is busy elsewhere, and another rank may depend on that.
   [[noreturn]] void run_unattended() {
     while (true) {
-      std::this_thread::sleep_for(5ms);
+      std::this_thread::sleep_for(50ms);
       const std::lock_guard lock(mutex);
       while (Clock::now() - attended > 200ms && step(queues)) {
       }

@@ -87,7 +87,7 @@ struct Problem {
   /// A query's element of a matrix with a number for each, by sequence, head and position.
   __device__ float& of_query(const Matrix<float>& all, int sequence, int head, int query) const {
     const int64_t index = (int64_t{sequence} * heads + head) * length + query;
-    return all.stride == heads ? all.data[index] : all[index / heads][index % heads];
+    return all[index / heads][index % heads];
   }
 
   __device__ random::Key mask_key(int sequence, int head, int query) const {

@@ -62,6 +62,7 @@ __device__ T join_lanes(T value, Join join) {
   return value;
 }
 
+/// The same for a block. Each `Join` has shared memory of its own, which a kernel may use once.
 template <class T, class Join>
 __device__ T join_block(T value, Join join) {
   __shared__ T of_warp[kWarps];
@@ -70,7 +71,6 @@ __device__ T join_block(T value, Join join) {
   __syncthreads();
   value = of_warp[0];
   for (int warp = 1; warp < kWarps; ++warp) value = join(value, of_warp[warp]);
-  __syncthreads();  // before a next call writes
   return value;
 }
 
