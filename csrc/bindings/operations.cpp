@@ -10,10 +10,9 @@ namespace py = pybind11;
 namespace sennit::bindings {
 
 void bind_operations(py::module_& module) {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const Stopped&) {
       PyErr_SetObject(PyExc_SystemExit, py::int_(Stopped::kExitStatus).ptr());
     }

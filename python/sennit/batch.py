@@ -1,10 +1,11 @@
 """`sennit batch`: what one step trains on."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from sennit._core import Refusal, TrainingSamples
+from sennit._core import Checkpoint, Refusal, TrainingSamples
 from sennit.config import Config
 from sennit.tokenizer import load_tokenizer, tokenizer_of_data
 
@@ -42,17 +43,28 @@ def show_batch(config: Config, step: int) -> Iterator[str]:
 
 def _locate(config: Config, step: int) -> tuple[range, str]:
     """The step's positions in the order of the samples, and how they are known."""
-    log, size = Path(config["run.dir"], "metrics.jsonl"), config["train.global_batch"]
+    size = config["train.global_batch"]
     known, end = 0, 0
-    for logged, positions in _logged_steps(log):
+    for log, logged, positions in _history(config, step):
         if logged == step:
             return positions, f"as {log} records"
         if logged < step:
             known, end = logged, positions.stop
     first = end + (step - known - 1) * size
     start = f"goes on from step {known}" if known else "starts at the first sample"
-    basis = f"{log} lacks this step, so this assumes that the run {start}, in batches of {size}"
+    basis = f"no log has this step, so this assumes that the run {start}, in batches of {size}"
     return range(first, first + size), basis
+
+
+def _history(config: Config, step: int) -> Iterator[tuple[Path, int, range]]:
+    """The run's logged steps. Those of the run that it branches from come first, if needed."""
+    own = Path(config["run.dir"], "metrics.jsonl")
+    first, _ = next(_logged_steps(own), (math.inf, None))
+    if step < first and config["checkpoint.load"] and not config["checkpoint.load_only"]:
+        origin = Checkpoint(config["checkpoint.load"])
+        log = Path(origin.path).parents[1] / own.name
+        yield from ((log, *entry) for entry in _logged_steps(log) if entry[0] <= origin.step)
+    yield from ((own, *entry) for entry in _logged_steps(own))
 
 
 def _logged_steps(log: Path) -> Iterator[tuple[int, range]]:

@@ -59,6 +59,9 @@ def test_batch_prints_what_was_trained_on_though_the_batch_size_changed(capsys):
     losses += train(frozen, halved)
     assert np.array_equal(printed_batch(capsys, 4)[1], fourth)
 
+    branch = {"run.dir": "branch", "checkpoint.load": "run@2"}
+    assert np.array_equal(printed_batch(capsys, 4, halved, branch)[1], fourth)
+
     for step, size in [(2, {}), (4, halved)]:
         text, ids = printed_batch(capsys, step, halved)
         assert "as run/metrics.jsonl records" in text

@@ -108,6 +108,15 @@ def test_the_command_saves_and_leaves_with_75():
     assert _core.Checkpoint("run").step == step
 
 
+def test_a_stop_commits_to_run_dir_though_a_node_level_has_the_step(workspace):
+    local = {"checkpoint.local": {"dir": str(workspace / "scratch"), "every": 1, "replicas": 0}}
+    with Trainer(tiny(ENDLESS, local)) as trainer, pytest.raises(SystemExit):
+        for result in trainer:
+            if result.step == 3:
+                signal.raise_signal(signal.SIGTERM)
+    assert _core.Checkpoint("run").step == 3
+
+
 def test_signals_are_borrowed_and_a_forked_worker_stays_mortal():
     heard = []
     before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))

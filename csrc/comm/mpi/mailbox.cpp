@@ -19,6 +19,7 @@ Mailbox::~Mailbox() {
   if (sending_.empty()) return;
   // MPI may yet touch the letters in flight, so they are kept for good.
   static std::mutex mutex;
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): a few bytes, once
   static auto* const abandoned = new std::list<Letter>;
   const std::lock_guard lock(mutex);
   abandoned->splice(abandoned->end(), sending_);
