@@ -2,7 +2,6 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "bindings/bindings.h"
 #include "config/load.h"
 
 namespace py = pybind11;

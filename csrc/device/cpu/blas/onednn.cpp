@@ -24,7 +24,6 @@ struct Problem {
   bool bias, accumulate;
   int threads;
 
-  // NOLINTNEXTLINE(modernize-use-nullptr): it takes the implied comparison with 0 for a pointer
   friend auto operator<=>(const Problem&, const Problem&) = default;
 };
 
