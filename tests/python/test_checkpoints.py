@@ -96,6 +96,23 @@ def test_state_of_several_tiles_is_saved_exactly(precision):
             assert np.array_equal(saved, values), name
 
 
+def resident_bytes_while_saving():
+    two_tiles = {"model.vocab": 8000, "model.layers": 1, "train.global_batch": 1}
+    sizes = []
+    with Trainer(tiny(LEVELS, two_tiles, {"train.steps": 50})) as trainer:
+        for _ in trainer:
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            sizes.append(pages * os.sysconf("SC_PAGE_SIZE"))
+    return sizes
+
+
+def test_saving_at_every_step_takes_no_more_memory_as_it_goes():
+    sizes = on_ranks(1, resident_bytes_while_saving)[0]
+    # Each save is 6 MB. Two drains may be under way, with a buffer of 4 MiB each.
+    assert max(sizes[20:]) - max(sizes[:20]) < 10 * 2**20
+    assert stored()[0] == (50, "shared")
+
+
 def test_each_level_keeps_its_interval_and_a_resume_takes_the_newest():
     train(LEVELS, {"run.dir": "unbroken"})
     train(LEVELS, steps=7)
