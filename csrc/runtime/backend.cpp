@@ -1,6 +1,7 @@
 #include "runtime/backend.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "comm/staging.h"
 #include "core/arithmetic.h"
@@ -72,6 +73,9 @@ Backend open_cuda(const RunConfig& run, World& world) {
   // A task sees all of its host's GPUs, or only those that the scheduler gave it.
   cuda::Options options{.gpu = world.local_rank() % static_cast<int>(gpus.size()),
                         .deterministic = run.deterministic};
+  // The watchdog knows more of a hang, and so has the first word.
+  options.patience =
+      std::max(options.patience, std::chrono::seconds(std::llround(2 * run.timeout)));
   options.sharers = count_sharers(world, gpus[options.gpu]);
   std::int64_t sharing = options.sharers > 1 ? 1 : 0;
   world.sum({&sharing, 1});
