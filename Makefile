@@ -3,16 +3,25 @@
 # make demo       trains a small model on Python's own source, and prints a sample
 # make lint       checks the code; `make format` mends what it can
 # make reference  rewrites the table of keys in docs/configuration.md
+# make gpu-check  tests and times real GPUs, with no network, from what `make gpu-bundle` packs
 # make clean      removes the build, and keeps .venv, data and runs
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_ARGS ?=
+# The version of Python on the machine that `make gpu-check` will run on.
+GPU_PYTHON ?= 3.12
+GPU_CHECK_ARGS ?=
 
 BIN := .venv/bin
 CONFIGURE = cmake -S . -B build -G Ninja --log-level=WARNING \
   -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_ARGS)
-CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -name '*.cpp' -o -name '*.h' \
+  -o -name '*.cu' -o -name '*.cuh')
+# cuDNN's frontend would take minutes to check, and without CUDA its users cannot be.
+NEED_CUDA = csrc/device/cuda/% csrc/comm/nccl/% tests/cuda/%
+UNCHECKED = $(if $(wildcard build/tests/cuda),%/cudnn_graph.cpp,$(NEED_CUDA))
+TIDY_FILES = $(filter-out $(UNCHECKED),$(filter %.cpp,$(CXX_FILES)))
 # The Eigen products are checked too, though a build that has oneDNN leaves them out.
 TIDY = clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics \
   --extra-arg=-isystem/usr/include/eigen3
@@ -22,10 +31,15 @@ STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("s
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: all test demo lint format reference clean checkers
+.PHONY: all core configure-tests test demo lint format reference gpu-bundle gpu-check clean checkers
 .NOTPARALLEL:
 
-all: .venv/.installed
+# The CUDA plug-in is built where nvcc is found.
+all: core
+	cmake --build build -j $(JOBS) --target sennit_cuda
+	cmake --install build --prefix python
+
+core: .venv/.installed
 	$(CONFIGURE)
 	cmake --build build -j $(JOBS) --target _core
 	cmake --install build --prefix python
@@ -39,13 +53,15 @@ all: .venv/.installed
 	  --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
 	touch $@
 
-test: all
+configure-tests: .venv/.installed
 	$(CONFIGURE) -DSENNIT_TESTS=ON
+
+test: all configure-tests
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build --output-on-failure --timeout 600
 	$(BIN)/pytest
 
-demo: all
+demo: $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so.1),all,core)
 	$(BIN)/sennit prepare "$(STDLIB)/*.py" -o data/demo/train
 	$(BIN)/sennit prepare "$(STDLIB)/logging/*.py" -o data/demo/validation
 	rm -rf runs/demo
@@ -55,21 +71,26 @@ demo: all
 checkers: .venv/.installed
 	third_party/install.sh --lint
 
-lint: checkers
+lint: checkers configure-tests
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(CONFIGURE) -DSENNIT_TESTS=ON
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY)
+	@printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(TIDY)
 
 format: checkers
 	@clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-reference: all
+reference: core
 	$(BIN)/python tests/python/test_config_reference.py
 
+gpu-bundle: .venv/.installed
+	third_party/bundle.sh gpu-bundle.tar.gz $(BIN)/pip $(GPU_PYTHON)
+
+gpu-check:
+	$(PYTHON) tests/cuda/gpu_check.py gpu-bundle.tar.gz gpu-report.md --jobs $(JOBS) $(GPU_CHECK_ARGS)
+
 clean:
-	rm -rf build python/sennit/_core.*.so
+	rm -rf build python/sennit/*.so

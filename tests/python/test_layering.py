@@ -27,7 +27,7 @@ def includes():
     found = [
         (file.relative_to(SOURCE), header)
         for file in sorted(SOURCE.rglob("*"))
-        if file.suffix in (".h", ".cpp")
+        if file.suffix in (".h", ".cpp", ".cu", ".cuh")
         for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', file.read_text(), re.MULTILINE)
     ]
     assert found
@@ -50,3 +50,9 @@ def test_folders_include_only_what_they_may():
 def test_only_the_mpi_back_end_sees_mpi():
     users = {file for file, header in includes() if re.fullmatch(r"mpi(-ext)?\.h", header)}
     assert [file for file in users if not file.is_relative_to("comm/mpi")] == []
+
+
+def test_only_the_plugin_sees_cuda():
+    nvidia = r"(cuda|cublas|cudnn|nccl|nvrtc|nvtx3/)\w*\.h"
+    users = {file for file, header in includes() if re.fullmatch(nvidia, header)}
+    assert {"/".join(file.parts[:2]) for file in users} == {"device/cuda", "comm/nccl"}
