@@ -84,6 +84,7 @@ void Backward::run(std::size_t nodes) {
 Differentiated differentiate(Graph graph, const std::vector<ValueId>& seeds, const Shapes& inputs,
                              const std::vector<bool>& frozen) {
   std::vector<ValueId> input_gradients;
+  input_gradients.reserve(inputs.size());
   for (int i = 0; i < inputs.size(); ++i) {
     input_gradients.push_back(graph.read({Slot::Kind::input, i}, inputs[i]));
   }

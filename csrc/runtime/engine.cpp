@@ -24,6 +24,7 @@ void verify(const Compiler& compiler, const Program& program) {
   verify_rank(compiler, program);
   // Ranks along the other axes run the same transfers, so this rank's pipeline stands for them all.
   std::vector<Program> column;
+  column.reserve(compiler.layout.mesh.pipeline);
   for (int rank = 0; rank < compiler.layout.mesh.pipeline; ++rank) {
     column.push_back(compiler.outline(rank));
   }
