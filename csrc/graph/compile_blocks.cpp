@@ -25,7 +25,10 @@ struct Signature {
 int family_of(const Parameter& parameter, Placement placement, bool tied) {
   const bool row_product = parameter.dims.size() == 2 && placement.splits(Axis::columns);
   if (tied || row_product) return -1;
-  return (placement.kind == Placement::Kind::split ? 2 : 0) + (parameter.frozen ? 1 : 0);
+  // An uneven part would shift what is joined to it, and copies have to lie alike on all ranks.
+  const bool uneven = extent(parameter.shape(), placement.axis) % placement.parts != 0;
+  return (uneven ? 4 : 0) + (placement.kind == Placement::Kind::split ? 2 : 0) +
+         (parameter.frozen ? 1 : 0);
 }
 
 /// Each chunk passes over the head's weight three times, so chunks are as tall as that weight is

@@ -83,8 +83,6 @@ Compiler::Compiler(const Model& model, Layout layout_, OptimizerConfig optimizer
   schedule =
       training ? layout.schedule : forward_schedule(layout.schedule, layout.schedule.micro_batches);
   timeline = simulate(schedule, stage_costs(stages, nominal));
-  const Groups largest = group_parameters(model, nominal, layout.tensor_axis(0), layout.shards);
-  for (const ParameterGroup& group : largest.all) nominal_group_sizes.push_back(group.size);
 }
 
 State Compiler::state(int pipeline_rank) const {

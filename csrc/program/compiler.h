@@ -29,9 +29,6 @@ class Compiler {
   std::vector<Range> stages;  ///< the blocks of each
   Schedule schedule;
   Timeline timeline;
-  /// Choices that shape communication come from the first tensor rank's sizes, which are the
-  /// largest. Ranks whose parts differ by a row then still agree on every transfer.
-  std::vector<std::int64_t> nominal_group_sizes;
 
   Coordinates coordinates(int pipeline_rank) const { return {pipeline_rank, data_, tensor_}; }
   State state(int pipeline_rank) const;

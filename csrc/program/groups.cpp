@@ -37,6 +37,7 @@ Groups group_parameters(const Model& model, const CompiledBlocks& blocks, Tensor
       }
       ParameterGroup& group = groups.all[index];
       group.size = round_up(group.size, kGrain);
+      std::int64_t end = group.size;  // on the first tensor rank, whose parts are the largest
       for (const int slot : run) {
         const Parameter& parameter = model.parameters[ids[slot]];
         const Placement placement = tensor.place(parameter.split);
@@ -44,7 +45,9 @@ Groups group_parameters(const Model& model, const CompiledBlocks& blocks, Tensor
         groups.places[ids[slot]] = {index, group.size};
         group.members.push_back({ids[slot], placement, box, {group.size, group.size + box.size()}});
         group.size += box.size();
+        end += TensorAxis{tensor.size}.box(parameter.shape(), placement).size();
       }
+      group.size = end;
     }
   }
   for (ParameterGroup& group : groups.all) group.size = round_up(group.size, kGrain * shards);

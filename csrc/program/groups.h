@@ -25,7 +25,9 @@ struct ParameterGroup {
   std::vector<Member> members;
   std::vector<int> blocks;
   bool frozen = false;
-  std::int64_t size = 0;  ///< padded, so that its shards are equal
+  /// Padded, so that its shards are equal, and so that copies of an element have the same place on
+  /// every tensor rank. The order of a sum over data ranks depends on that place, and so its bits.
+  std::int64_t size = 0;
 };
 
 struct Groups {

@@ -92,7 +92,7 @@ class Residency {
       }
     }
     std::int64_t size = 0;
-    for (const int group : groups) size += compiler_.nominal_group_sizes[group];
+    for (const int group : groups) size += compiler_.groups.all[group].size;
     return size;
   }
 
@@ -117,7 +117,10 @@ class Residency {
           groups.push_back(place.group);
       });
     }
-    return plan_stays(uses, compiler_.nominal_group_sizes, capacity);
+    std::vector<std::int64_t> sizes;
+    sizes.reserve(compiler_.groups.all.size());
+    for (const ParameterGroup& group : compiler_.groups.all) sizes.push_back(group.size);
+    return plan_stays(uses, sizes, capacity);
   }
 
   /// The whole group's memory for a stay, which the stay's calls are pointed at.
