@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/progress.h"
+#include "core/text.h"
 #include "program/verifier/verifier.h"
 #include "runtime/alone.h"
 #include "storage/file.h"
@@ -18,6 +19,20 @@ std::string read_table(const std::string& schedule) {
   const File file = File::open_input(schedule, "check parallel.schedule");
   if (file.size() > 256 * kMiB) refuse("{} is too large to be a schedule table", schedule);
   return file.read_text(0, file.size());
+}
+
+/// A program grows with its state, so one that is far too large would not even compile.
+void check_room(const State& state, const Device& device, int rank) {
+  std::int64_t needed = 0;
+  for (const Buffer& buffer : state.buffers) {
+    if (buffer.tier == Tier::device) needed = checked_add(needed, buffer.bytes);
+  }
+  if (const std::int64_t room = device.available(Tier::device); needed > room) {
+    refuse(
+        "rank {} needs {} of device memory for its state alone, and has {}; try more ranks, with a "
+        "higher parallel.zero, parallel.tensor or parallel.pipeline",
+        rank, format_bytes(needed), format_bytes(room));
+  }
 }
 
 void verify(const Compiler& compiler, const Program& program) {
@@ -68,6 +83,7 @@ void Engine::compile(const Config& config, const std::vector<Purpose>& purposes)
   for (const Purpose purpose : purposes) {
     const Compiler& made =
         compilers_.emplace_back(model_, resolved, config.optimizer, purpose, at.data, at.tensor);
+    check_room(made.state(at.pipeline), device(), world.rank());
     programs_.push_back(made.link(at.pipeline, config.debug.shuffle_order.has_value()));
     verify(made, programs_.back());
     if (purpose == Purpose::train && config.debug.check_finite) {

@@ -36,14 +36,24 @@ std::optional<RunLock> lock_for(World& world, const Config& config, Purpose purp
   return std::make_optional<RunLock>(world, config.run.dir);
 }
 
-std::int64_t count_steps(const Config& config, const std::optional<Samples>& training) {
-  const TrainConfig& train = config.train;
-  if (train.steps) return *train.steps;
-  if (train.tokens)
-    return ceil_div(*train.tokens, std::int64_t{train.global_batch} * config.data.seq_len);
+std::int64_t count_tokens(const Config& config, const std::optional<Samples>& training) {
+  if (config.train.tokens) return *config.train.tokens;
   if (!training) refuse("train.epochs needs data.train; give train.steps instead");
-  const double samples = train.epochs.value_or(0) * static_cast<double>(training->per_epoch());
-  return static_cast<std::int64_t>(std::ceil(samples / train.global_batch));
+  const double samples =
+      config.train.epochs.value_or(0) * static_cast<double>(training->per_epoch());
+  return checked_multiply(std::max<std::int64_t>(std::llround(samples), 1), config.data.seq_len);
+}
+
+/// The steps that are `done` may have had another batch size.
+std::int64_t count_steps(const Config& config, const std::optional<Samples>& training,
+                         const RunRecord& done) {
+  if (config.train.steps) return *config.train.steps;
+  const std::int64_t batch = std::int64_t{config.train.global_batch} * config.data.seq_len;
+  std::int64_t left = count_tokens(config, training) - done.tokens;
+  for (std::int64_t step = 1; step <= done.step; ++step) {
+    if (passes_over(config.data, step)) left -= batch;
+  }
+  return done.step + ceil_div(std::max<std::int64_t>(left, 0), batch);
 }
 
 void check_optimizer_groups(const OptimizerConfig& optimizer, const Model& model) {
@@ -98,7 +108,7 @@ void Trainer::open_data() {
     if (data.validation || purpose_ == Purpose::evaluate) validation_ = validation_samples(data);
     if (purpose_ != Purpose::train) return;
     if (data.train) training_ = training_samples(config_);
-    steps_ = count_steps(config_, training_);
+    steps_ = count_steps(config_, training_, record_);
   });
   // Ranks may read copies on their own disks, which have to be alike.
   for (const auto& [samples, key] :
@@ -156,6 +166,10 @@ void Trainer::adopt(const RunRecord& saved) {
   }
   for (const std::string& change : changed_settings(saved.config, record_.config))
     note("changed", change);
+  const std::int64_t steps = count_steps(config_, training_, record_);
+  if (std::exchange(steps_, steps) != steps) {
+    note("length", fmt::format("{} steps, given the {} tokens so far", steps, record_.tokens));
+  }
 }
 
 std::int64_t Trainer::last_step() const {
@@ -164,7 +178,8 @@ std::int64_t Trainer::last_step() const {
 
 void Trainer::begin_step() {
   if (record_.step >= last_step()) {
-    refuse("the run is at step {}, its last; raise train.steps to go on", record_.step);
+    refuse("the run is at step {}, its last; raise train.{} to go on", record_.step,
+           record_.step < steps_ ? "stop_at" : "steps");
   }
   if (lock_) lock_->hold();
   if (started_) return;
