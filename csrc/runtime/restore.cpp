@@ -14,16 +14,15 @@ std::string spell(const std::vector<std::int64_t>& dims) { return nlohmann::json
 /// Only the part "architecture" of a description decides what the weights mean.
 void check_same_model(const Engine& engine, const Checkpoint& checkpoint,
                       const std::string& model) {
+  std::string differences;
   const auto differs = [&](std::string_view what, std::string_view theirs, std::string_view ours) {
-    refuse(
-        "{} holds another model: {} is {} there, and {} here; restore the setting, or choose a "
-        "new run.dir",
-        checkpoint.path(), what, theirs, ours);
+    differences += fmt::format("{} is {} there, and {} here; ", what, theirs, ours);
   };
   const auto architecture = [](const std::string& description) {
     return nlohmann::json::parse(description).value("architecture", nlohmann::json::object());
   };
   const nlohmann::json theirs = architecture(checkpoint.record().model), ours = architecture(model);
+  // All of them, since the key that the user changed may come after those that derive from it.
   for (const auto& [key, value] : theirs.items()) {
     if (ours.contains(key) && ours[key] != value)
       differs("model." + key, value.dump(), ours[key].dump());
@@ -32,11 +31,17 @@ void check_same_model(const Engine& engine, const Checkpoint& checkpoint,
   auto shapes = checkpoint.record().shapes;
   for (const Parameter& parameter : engine.model().parameters) {
     const auto saved = shapes.extract(parameter.name);
-    if (!saved || saved.mapped() != parameter.dims) {
+    if (differences.empty() && (!saved || saved.mapped() != parameter.dims)) {
       differs(parameter.name, saved ? spell(saved.mapped()) : "absent", spell(parameter.dims));
     }
   }
-  if (!shapes.empty()) differs(shapes.begin()->first, spell(shapes.begin()->second), "absent");
+  if (differences.empty() && !shapes.empty()) {
+    differs(shapes.begin()->first, spell(shapes.begin()->second), "absent");
+  }
+  if (!differences.empty()) {
+    refuse("{} holds another model: {}restore the setting, or choose a new run.dir",
+           checkpoint.path(), differences);
+  }
 }
 
 }  // namespace
