@@ -38,6 +38,8 @@ def environment():
         "OPAL_PKGLIBDIR": str(OPEN_MPI / "lib/openmpi3"),
         "OPAL_PKGDATADIR": str(BUNDLE / "usr/share/openmpi"),
         "PMIX_PREFIX": str(LIBRARIES / "pmix2"),
+        "PMIX_PKGLIBDIR": str(LIBRARIES / "pmix2/lib/pmix"),
+        "PMIX_PKGDATADIR": str(LIBRARIES / "pmix2/share/pmix"),
         "OMPI_MCA_plm_rsh_agent": "false",  # one host, which may have no ssh
     }
 
