@@ -167,7 +167,7 @@ def test_a_wrong_transpose_is_caught(on_harness):
 @needs_harness
 def test_a_missing_wait_is_caught(on_harness):
     settings = {"parallel.zero": 3, "model.layers": 1, "train.micro_batch": 4}
-    faults = [{"HARNESS_FAULT": f"wait:{event}"} for event in range(8)]
+    faults = [{"HARNESS_FAULT": f"wait:{event}"} for event in range(16)]
     cases = [(settings, fault | order) for fault in faults for order in ORDERS[:2]]
     reference = train_on_cpu(settings)
     errors = [error_of(outcome, reference) for outcome in train_on(2, cases, on_harness)]
