@@ -1,4 +1,4 @@
-"""Times `sennit train` on a workload."""
+"""Times `sennit train`, and its peer, on a workload."""
 
 import json
 import os
@@ -25,6 +25,7 @@ class Measurement:
     """The resident memory of the largest process."""
     planned: str = ""
     """The fullest rank's arena, from the start-up summary."""
+    stall_seconds: float = 0
 
 
 def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
@@ -57,9 +58,25 @@ def measure(w: Workload, ranks: int, overrides: list[str], steps: int = 4) -> Me
         if job.returncode:
             sys.exit(f"the run failed:\n{said}")
         lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
-    rate = statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
+    rate, stall = (
+        statistics.median(json.loads(line)[key] for line in lines)
+        for key in ("tokens_per_second", "checkpoint_stall_seconds")
+    )
     planned = re.search(r"^memory +(\S+ \S+)", said, re.MULTILINE)
-    return Measurement(rate, usage.ru_maxrss / 1024, planned[1] if planned else "")
+    return Measurement(rate, usage.ru_maxrss / 1024, planned[1] if planned else "", stall)
+
+
+def run_peer(python: str, workload: str, ranks: int, *options: str) -> dict[str, float]:
+    command, environment = [python], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    if ranks > 1:
+        command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        command += ["--master-addr=127.0.0.1"]
+        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
+    command += [str(Path(__file__).with_name("torch_peer.py")), workload, *options, "--steps=4"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"the peer failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def print_row(*cells: object) -> None:

@@ -4,15 +4,10 @@ A machine's speed drifts, so each ratio is of two adjacent runs, and a row gives
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
-from runs import Measurement, measure, print_header, print_row
+from runs import Measurement, measure, print_header, print_row, run_peer
 from workloads import WORKLOADS
 
 
@@ -34,32 +29,22 @@ ROWS = [
 ]
 
 
-def run_peer(python: str, row: Row, mode: str) -> Measurement:
-    command, environment = [python], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    if row.ranks > 1:
-        command += ["-m", "torch.distributed.run", f"--nproc-per-node={row.ranks}"]
-        command += ["--master-addr=127.0.0.1"]
-        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // row.ranks))
-    command += [str(Path(__file__).with_name("torch_peer.py")), row.workload, mode, "--steps=4"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"the peer failed:\n{done.stderr}")
-    result = json.loads(done.stdout.splitlines()[-1])
-    return Measurement(result["tokens_per_s"], result["peak_rss_mib"])
-
-
 def compare(python: str, row: Row, rounds: int) -> None:
     def ours() -> Measurement:
         return measure(WORKLOADS[row.workload], row.ranks, row.overrides)
 
+    def theirs(mode: str) -> Measurement:
+        result = run_peer(python, row.workload, row.ranks, mode)
+        return Measurement(result["tokens_per_s"], result["peak_rss_mib"])
+
     # Our first run lies between the peer's modes; later ones run beside the fastest of them.
     first, *others = row.peers
-    trials = {first: run_peer(python, row, first)}
+    trials = {first: theirs(first)}
     opening = ours()
-    trials |= {mode: run_peer(python, row, mode) for mode in others}
+    trials |= {mode: theirs(mode) for mode in others}
     fastest = max(trials, key=lambda mode: trials[mode].tokens_per_second)
     pairs = [(opening, trials[fastest])]
-    pairs += [(ours(), run_peer(python, row, fastest)) for _ in range(rounds - 1)]
+    pairs += [(ours(), theirs(fastest)) for _ in range(rounds - 1)]
 
     ratios = [a.tokens_per_second / b.tokens_per_second for a, b in pairs]
     rate = statistics.median(a.tokens_per_second for a, _ in pairs)
