@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 VOCAB, SEQ_LEN, BATCH = 101, 16, 8
 TINY = {
     "run.dir": "run",
+    "run.device": "cpu",
     "run.threads": 1,
     "model.family": "llama",
     "model.layers": 4,
