@@ -179,7 +179,7 @@ TEST_CASE("steps that are not of the run's history are never taken") {
   }
 }
 
-TEST_CASE("whichever file operation of a copy or a drain fails, a whole step is left to resume from") {
+TEST_CASE("whichever file operation of a copy or a drain fails, a whole step is left to resume") {
   const Fault fault = GENERATE(Fault::crash, Fault::full_disk, Fault::io_error, Fault::short_write);
   const Levels levels = {Level::local, Level::shared};
   const Job job{"ab"};
