@@ -34,25 +34,33 @@ void handle(int number, siginfo_t* info, void* context) {
   before.sa_handler(number);
 }
 
+bool is_ours(int number) {
+  struct sigaction current {};
+  sigaction(number, nullptr, &current);
+  return current.sa_sigaction == handle;
+}
+
 }  // namespace
 
 StopSignals::StopSignals() {
   const std::lock_guard lock(mutex);
-  if (holders++ > 0) return;
+  ++holders;
   owner = getpid();
   struct sigaction action {};
   action.sa_sigaction = handle;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (auto& [number, before] : caught) sigaction(number, &action, &before);
+  // The program may have set a handler of its own since an earlier holder, which still lives,
+  // began.
+  for (auto& [number, before] : caught) {
+    if (!is_ours(number)) sigaction(number, &action, &before);
+  }
 }
 
 StopSignals::~StopSignals() {
   const std::lock_guard lock(mutex);
   if (--holders > 0) return;
   for (const auto& [number, before] : caught) {
-    struct sigaction current {};
-    sigaction(number, nullptr, &current);
-    if (current.sa_sigaction == handle) sigaction(number, &before, nullptr);
+    if (is_ours(number)) sigaction(number, &before, nullptr);
   }
 }
 

@@ -117,11 +117,12 @@ def test_a_stop_commits_to_run_dir_though_a_node_level_has_the_step(workspace):
     assert _core.Checkpoint("run").step == 3
 
 
-def test_signals_are_borrowed_and_a_forked_worker_stays_mortal():
+def borrow_signals():
+    saving = {"train.steps": 100, "checkpoint.every": 100}
     heard = []
-    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
-    try:
-        with Trainer(tiny(ENDLESS)) as trainer:
+    with Trainer(tiny(saving, {"run.dir": "earlier"})):
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+        with Trainer(tiny(saving)) as trainer:
             worker = multiprocessing.get_context("fork").Process(target=signal.pause)
             worker.start()
             worker.terminate()
@@ -130,12 +131,15 @@ def test_signals_are_borrowed_and_a_forked_worker_stays_mortal():
             signal.raise_signal(signal.SIGUSR1)
             with pytest.raises(SystemExit):
                 list(trainer)
-        signal.raise_signal(signal.SIGUSR1)
-        with Trainer(tiny(ENDLESS)) as trainer:
-            assert next(iter(trainer)).step == 1
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert heard == [True, True]
+    signal.raise_signal(signal.SIGUSR1)
+    with Trainer(tiny(saving)) as trainer:
+        assert next(iter(trainer)).step == 1
+    return heard
+
+
+def test_signals_are_borrowed_and_a_forked_worker_stays_mortal():
+    # In a process of its own, where no other test's Trainer still holds the signals.
+    assert on_ranks(1, borrow_signals) == [[True, True]]
 
 
 def freeze_within_a_step(rank):
