@@ -6,12 +6,16 @@
 #include <map>
 #include <sstream>
 
+#include "config/load.h"
+
 namespace sennit {
 
 std::vector<std::string> changed_settings(const std::string& before, const std::string& after) {
   std::map<std::string, std::array<std::string, 2>> values;
+  // An older release knew fewer keys, and ran as if the others had their defaults.
+  const std::string defaults = to_yaml({});
   for (const int side : {0, 1}) {
-    std::istringstream lines(side == 0 ? before : after);
+    std::istringstream lines(defaults + (side == 0 ? before : after));
     std::string section;
     for (std::string line; std::getline(lines, line);) {
       const std::size_t colon = line.find(':');

@@ -88,6 +88,16 @@ struct ParallelConfig {
   std::optional<std::int64_t> window;  ///< bytes of gathered weights, for ZeRO 2 and 3
 };
 
+/// In the order of the tiers.
+enum class Offload : std::uint8_t { none, cpu, nvme };
+
+struct OffloadConfig {
+  Offload optimizer = Offload::none, parameters = Offload::none, activations = Offload::none;
+  std::vector<std::string> dir;
+  std::optional<std::int64_t> host_memory;
+  double device_share = 0;
+};
+
 /// So many steps or so many seconds, never both. Neither means never.
 struct Interval {
   std::int64_t steps = 0;
@@ -116,8 +126,15 @@ struct CheckpointConfig {
   std::optional<LoadOnly> load_only;
 };
 
+struct LogConfig {
+  bool tensorboard = false;
+  std::optional<std::string> wandb;
+  std::int64_t parameter_norms_every = 0;
+};
+
 struct DebugConfig {
   bool check_finite = false;
+  std::vector<std::int64_t> trace_steps;
   /// A seed: run instructions in a random order that the waits allow, and poison dead buffers.
   std::optional<std::int64_t> shuffle_order;
 };
@@ -129,7 +146,9 @@ struct Config {
   TrainConfig train;
   OptimizerConfig optimizer;
   ParallelConfig parallel;
+  OffloadConfig offload;
   CheckpointConfig checkpoint;
+  LogConfig log;
   DebugConfig debug;
 };
 

@@ -33,6 +33,7 @@ class Reader {
     }
     check_presence();
     check_rules();
+    check_offload_rules();
     check_checkpoint_rules();
     return config_;
   }
@@ -111,6 +112,21 @@ class Reader {
           {"optimizer.decay_steps", "train.steps"},
           fmt::format("optimizer.decay_steps is {}, but must not exceed train.steps, which is {}",
                       *optimizer.decay_steps, *train.steps));
+    }
+  }
+
+  void check_offload_rules() {
+    const OffloadConfig& offload = config_.offload;
+    for (const auto& [name, tier] : {std::pair("offload.optimizer", offload.optimizer),
+                                     {"offload.parameters", offload.parameters},
+                                     {"offload.activations", offload.activations}}) {
+      if (tier != Offload::nvme || !offload.dir.empty()) continue;
+      broken({name, "offload.dir"},
+             fmt::format("{} is nvme, which needs offload.dir: a directory on the drive", name));
+    }
+    if (offload.device_share > 0 && offload.optimizer == Offload::none) {
+      broken({"offload.device_share", "offload.optimizer"},
+             "offload.device_share applies only where offload.optimizer is cpu or nvme");
     }
   }
 

@@ -166,6 +166,23 @@ std::vector<Field<ParallelConfig>> parallel_keys() {
   };
 }
 
+std::vector<Field<OffloadConfig>> offload_keys() {
+  using C = OffloadConfig;
+  const Choice tier{{"none", "cpu", "nvme"}};
+  return {
+      key("optimizer", &C::optimizer, tier,
+          "Where master weights and moments lie. Gradients and updates then leave the device too."),
+      key("parameters", &C::parameters, tier,
+          "Where the weights lie. The device then holds two blocks of them at a time."),
+      key("activations", &C::activations, tier, "Where activations wait for the backward pass."),
+      key("dir", &C::dir, OneOrList<Path>{}, "For swap files. A list stripes them over drives."),
+      key("host_memory", &C::host_memory, Optional{Size{}, "auto"},
+          "A cap on each rank's resident memory. On the CPU it covers the device's arena too."),
+      key("device_share", &C::device_share, kUpToOne,
+          "The share of an offloaded optimizer's updates that the device computes."),
+  };
+}
+
 std::vector<Field<CheckpointConfig>> checkpoint_keys() {
   using C = CheckpointConfig;
   const Record<LocalLevelConfig> local{{
@@ -193,10 +210,23 @@ std::vector<Field<CheckpointConfig>> checkpoint_keys() {
   };
 }
 
+std::vector<Field<LogConfig>> log_keys() {
+  return {
+      key("tensorboard", &LogConfig::tensorboard, Boolean{},
+          "Also write the metrics as TensorBoard events."),
+      key("wandb", &LogConfig::wandb, Optional{Path{"a project's name"}},
+          "Also send the metrics to Weights & Biases."),
+      key("parameter_norms_every", &LogConfig::parameter_norms_every, kLongOrZero,
+          "Steps between logs of each parameter's norm. 0 is never."),
+  };
+}
+
 std::vector<Field<DebugConfig>> debug_keys() {
   return {
       key("check_finite", &DebugConfig::check_finite, Boolean{},
           "Checks the output of every kernel, and fails at the first that is not finite."),
+      key("trace_steps", &DebugConfig::trace_steps, List{kLong},
+          "Steps whose instructions are timed, for Perfetto and `sennit report`."),
       key("shuffle_order", &DebugConfig::shuffle_order, Optional{kSeed},
           "A seed. Runs instructions in a random order that their waits allow, and poisons dead "
           "buffers. Results must not change."),
@@ -214,7 +244,9 @@ const std::vector<Key>& schema() {
     add_section(keys, "train", &Config::train, train_keys());
     add_section(keys, "optimizer", &Config::optimizer, optimizer_keys());
     add_section(keys, "parallel", &Config::parallel, parallel_keys());
+    add_section(keys, "offload", &Config::offload, offload_keys());
     add_section(keys, "checkpoint", &Config::checkpoint, checkpoint_keys());
+    add_section(keys, "log", &Config::log, log_keys());
     add_section(keys, "debug", &Config::debug, debug_keys());
     return keys;
   }();

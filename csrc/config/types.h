@@ -175,6 +175,25 @@ struct List {
 template <class Type, class... Shape>
 List(Type, Shape...) -> List<Type>;
 
+/// A list whose brackets may be left out around one item.
+template <class Type>
+struct OneOrList {
+  List<Type> list;
+
+  std::string takes() const { return list.type.takes() + ", or a list of them"; }
+
+  template <class T>
+  void read(const Value& value, std::vector<T>& member, const Site& site) const {
+    if (value.kind == Value::Kind::list) return list.read(value, member, site);
+    member.resize(1);
+    list.type.read(value, member[0], site);
+  }
+  template <class T>
+  Value write(const std::vector<T>& member) const {
+    return member.size() == 1 ? list.type.write(member[0]) : list.write(member);
+  }
+};
+
 /// One key of an `Owner`.
 template <class Owner>
 struct Field {

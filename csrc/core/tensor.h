@@ -6,8 +6,9 @@
 
 namespace sennit {
 
-/// Where memory lies. The CPU back end keeps both tiers in RAM, in separate arenas.
-enum class Tier : std::uint8_t { device, host };
+/// Where memory lies. The CPU back end keeps the first two in RAM, in separate arenas.
+enum class Tier : std::uint8_t { device, host, nvme };
+inline constexpr int kTiers = 3;
 
 /// Every tensor is a row-major matrix: activations are tokens by features.
 struct Shape {

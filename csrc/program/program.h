@@ -22,6 +22,7 @@ enum class Role : std::uint8_t {
   // Memory that lives within a step, and is reused.
   window,  ///< gathered weights and unreduced gradients
   activations,
+  staging,  ///< tiles on their way between tiers
 };
 
 struct Buffer {
@@ -31,6 +32,8 @@ struct Buffer {
   /// For a parameter group's weights, gradients or optimizer state: which, and from which element.
   int group = -1;
   std::int64_t first_element = 0;
+  /// Staging buffers take turns in places that nothing else uses. This is the first in its place.
+  int place = -1;
   std::int64_t offset = 0;  ///< in its tier's arena, once memory is planned
 
   bool is_state() const { return role < Role::window; }
@@ -98,7 +101,8 @@ struct Channel {
   friend auto operator<=>(const Channel&, const Channel&) = default;
 };
 
-/// Every kernel runs on this stream, and every copy but the snapshot's. It has no ranks.
+/// Every routine's kernels run on this stream. It has no ranks, and nor have those of the snapshot
+/// and of offload. A kernel whose operands lie in the host tier runs on the host's cores.
 inline constexpr int kComputeStream = 0;
 
 /// One rank's step, as the body of a loop. Each stream runs its instructions in this order.
@@ -107,8 +111,8 @@ struct Program {
   std::vector<Channel> streams = {{"compute"}};
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
-  std::array<std::int64_t, 2> arena_bytes{};  ///< by tier
-  std::int64_t window_bytes = 0;              ///< the most that windows hold at once
+  std::array<std::int64_t, kTiers> arena_bytes{};
+  std::int64_t window_bytes = 0;  ///< the most that the device's windows hold at once
   /// When this instruction has ended, the host may read the totals and write the next batch.
   int result = -1;
   /// If there is one, its instructions end the program, and run only after a step that is saved.

@@ -72,7 +72,7 @@ void derive_waits(Program& program) {
   const std::size_t streams = program.streams.size();
   if (streams == 1) return;
   const auto length = static_cast<std::int64_t>(program.instructions.size());
-  std::array<History, 2> arenas;
+  std::array<History, kTiers> arenas;
   // For each stream, the latest instruction of each other stream that it has waited for.
   std::vector waited(streams, std::vector<std::int64_t>(streams, -1));
   std::vector<std::int64_t> needs(streams);

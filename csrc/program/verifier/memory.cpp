@@ -121,7 +121,7 @@ class Memory {
 
   const Subject& subject_;
   const Program& program_;
-  std::array<Spans<Contents>, 2> arenas_;
+  std::array<Spans<Contents>, kTiers> arenas_;
   int index_ = 0;
 };
 

@@ -56,7 +56,7 @@ std::array<Range, 2> extents(const Subject& subject, const Instruction& instruct
 void check_races(const Subject& subject, const Order& order) {
   const Program& program = subject.program;
   const int length = subject.length();
-  std::array<Spans<Accesses>, 2> arenas;
+  std::array<Spans<Accesses>, kTiers> arenas;
   for (int time = 0; time < 2 * length; ++time) {
     for (const Operand& operand : program.instructions[time % length].operands) {
       if (operand.buffer < 0) continue;
