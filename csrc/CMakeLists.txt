@@ -18,7 +18,8 @@ sennit_library(program ALSO passes verifier USES config graph schedule)
 sennit_library(device ALSO cpu cpu/kernels USES core
   LINKS hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
 sennit_library(comm ALSO mpi USES device LINKS MPI::MPI_CXX)
-sennit_library(storage USES core LINKS nlohmann_json::nlohmann_json xxHash::xxhash)
+sennit_library(storage USES core
+  LINKS nlohmann_json::nlohmann_json xxHash::xxhash liburing::uring Threads::Threads)
 sennit_library(data USES storage)
 sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json Threads::Threads)
 sennit_library(runtime USES program data checkpoint

@@ -8,6 +8,9 @@ namespace sennit {
 
 constexpr std::int64_t kKiB = 1024, kMiB = 1024 * kKiB, kGiB = 1024 * kMiB;
 
+/// What direct I/O needs of addresses, offsets and lengths.
+inline constexpr std::int64_t kDirectAlignment = 4096;
+
 constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_div(a, b) * b; }
 

@@ -25,11 +25,6 @@ namespace {
 
 using Kind = Mutation::Kind;
 
-[[noreturn]] void cannot(std::string_view verb, const std::string& path, int code = errno) {
-  throw FileError(
-      fmt::format("cannot {} {}: {}", verb, path, std::generic_category().message(code)), code);
-}
-
 int open_descriptor(const std::string& path, int flags) {
   for (;;) {
     const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC);
@@ -58,6 +53,11 @@ std::string parent_of(const std::string& path) {
 }
 
 }  // namespace
+
+void cannot(std::string_view verb, const std::string& path, int code) {
+  throw FileError(
+      fmt::format("cannot {} {}: {}", verb, path, std::generic_category().message(code)), code);
+}
 
 File::File(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
 
@@ -109,6 +109,17 @@ File File::create_direct(const std::string& path) {
   File file = create(path);
   file.may_be_direct_ = file.set_direct(true);
   return file;
+}
+
+File File::create_unnamed(const std::string& directory) {
+  int descriptor = ::open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+  if (descriptor < 0) {  // network file systems have no files without names
+    std::string name = directory + "/.sennit-XXXXXX";
+    descriptor = ::mkostemp(name.data(), O_CLOEXEC);
+    if (descriptor < 0) cannot("create a file in", directory);
+    ::unlink(name.c_str());
+  }
+  return {"a file in " + directory, descriptor};
 }
 
 bool File::set_direct(bool direct) {
@@ -197,19 +208,20 @@ MemoryMap::MemoryMap(const File& file)
 
 MemoryMap::~MemoryMap() { ::munmap(address_, size_); }
 
-bool allows_direct_io(const std::string& path) {
+std::string nearest_existing(const std::string& path) {
   std::string directory = path;
   while (::access(directory.c_str(), F_OK) != 0 && parent_of(directory) != directory) {
     directory = parent_of(directory);
   }
-  int descriptor = ::open(directory.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600);
-  if (descriptor < 0) {  // network file systems have no files without names
-    std::string name = directory + "/.sennit-XXXXXX";
-    descriptor = ::mkostemp(name.data(), O_CLOEXEC);
-    if (descriptor >= 0) ::unlink(name.c_str());
+  return directory;
+}
+
+bool allows_direct_io(const std::string& path) {
+  try {
+    return File::create_unnamed(nearest_existing(path)).set_direct(true);
+  } catch (const FileError&) {
+    return true;  // where nothing can be written, the first save will say so
   }
-  // Where nothing can be written, the first save will say so.
-  return descriptor < 0 || File(directory, descriptor).set_direct(true);
 }
 
 void write_file(const std::string& path, Bytes bytes) {

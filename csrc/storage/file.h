@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -8,14 +9,12 @@
 #include <string_view>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 
 namespace sennit {
 
 static_assert(std::endian::native == std::endian::little, "files are read and written unswapped");
-
-/// What direct I/O needs of addresses, offsets and lengths.
-inline constexpr std::int64_t kDirectAlignment = 4096;
 
 using Bytes = std::span<const std::byte>;
 
@@ -33,6 +32,9 @@ class FileError : public Error {
   int code_;
 };
 
+/// Throws the FileError for an errno.
+[[noreturn]] void cannot(std::string_view verb, const std::string& path, int code = errno);
+
 class File {
  public:
   static File open(const std::string& path);
@@ -42,6 +44,8 @@ class File {
   static File create(const std::string& path);
   /// The same, but what is aligned bypasses the page cache, where the file system allows it.
   static File create_direct(const std::string& path);
+  /// A file in `directory` that has no name, and so vanishes however the process ends.
+  static File create_unnamed(const std::string& directory);
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -67,6 +71,7 @@ class File {
 
  private:
   friend class MemoryMap;
+  friend class Swap;
   friend void sync_directory(const std::string& path);
 
   friend bool allows_direct_io(const std::string& path);
@@ -112,6 +117,9 @@ class MemoryMap {
   std::size_t size_;
   void* address_;
 };
+
+/// `path`, or the nearest directory above it that exists.
+std::string nearest_existing(const std::string& path);
 
 /// Of the file system in which the directory `path` lies, or would. It leaves nothing behind.
 bool allows_direct_io(const std::string& path);
