@@ -79,8 +79,8 @@ class Device {
   virtual std::unique_ptr<Stream> make_stream() = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
-  /// Chooses the kernel and reserves its workspace. Kernels share that workspace, so they all run
-  /// on one stream; binding happens only while that stream is idle.
+  /// Chooses the kernel and reserves its workspace. Kernels share that workspace, so all but
+  /// `adamw` and `add`, which use none, run on one stream. Binding happens while streams are idle.
   virtual std::unique_ptr<Operation> bind(const KernelCall& call) = 0;
 
   /// The same operation, under a name that a profiler shows, where the device has one.

@@ -100,7 +100,10 @@ Program Compiler::outline(int pipeline_rank, bool poison) const {
   Program program{.rank = layout.mesh.rank_at(context.at), .buffers = own.buffers};
   passes::follow_schedule(context, program);
   passes::house_parameters(context, program);
+  passes::offload_activations(context, program);
+  passes::route_copies(context, program);
   passes::close_step(context, program);
+  passes::update_parameters(context, program);
   passes::take_snapshot(context, program);
   if (poison) passes::poison_dead_buffers(program);
   passes::plan_memory(program);

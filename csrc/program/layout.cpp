@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/arithmetic.h"
+
 namespace sennit {
 namespace {
 
@@ -75,6 +77,16 @@ void check_stages(const Model& model, const Layout& layout) {
   }
 }
 
+Tiers resolve_tiers(const OffloadConfig& offload) {
+  // A program stages up to about 30 tiles, which should be a small part of what it may use.
+  const std::int64_t share = offload.host_memory.value_or(kGiB * kGiB) / 256;
+  return {.weights = static_cast<Tier>(offload.parameters),
+          .optimizer = static_cast<Tier>(offload.optimizer),
+          .activations = static_cast<Tier>(offload.activations),
+          .device_share = offload.device_share,
+          .tile_bytes = std::clamp<std::int64_t>(share / kMiB, 1, 16) * kMiB};
+}
+
 }  // namespace
 
 Layout resolve_layout(const Model& model, const Config& config, int ranks, const Target& target,
@@ -86,7 +98,8 @@ Layout resolve_layout(const Model& model, const Config& config, int ranks, const
                 .sequence = parallel.sequence && parallel.tensor > 1,
                 .seq_len = config.data.seq_len,
                 .stage_layers = parallel.stage_layers,
-                .window_bytes = parallel.window};
+                .window_bytes = parallel.window,
+                .tiers = resolve_tiers(config.offload)};
   const Mesh& mesh = layout.mesh;
   layout.micro_batch = resolve_micro_batch(config, layout);
   switch (config.train.recompute) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -20,6 +22,22 @@ struct Target {
   std::int64_t loss_rows = 0;              ///< in a chunk of the logits; 0 chooses
 };
 
+/// Where state lives between its uses.
+struct Tiers {
+  Tier weights = Tier::device, optimizer = Tier::device, activations = Tier::device;
+  /// Gradients follow the optimizer to the host. From this group on they lie on NVMe: the last
+  /// groups', which are the first to be finished and the last to be wanted.
+  int first_spilled = std::numeric_limits<int>::max();
+  double device_share = 0;
+  std::int64_t tile_bytes = 0;  ///< whole pages of direct I/O, even when halved
+
+  bool offloads() const { return std::max({weights, optimizer, activations}) != Tier::device; }
+  Tier gradients(int group) const {
+    if (optimizer == Tier::device) return Tier::device;
+    return group < first_spilled ? Tier::host : Tier::nvme;
+  }
+};
+
 /// How a step's work and state are shared out, with every `auto` settled.
 struct Layout {
   Target target;
@@ -34,6 +52,7 @@ struct Layout {
   int shards = 1;
   bool shards_gradients = false, shards_weights = false;
   std::optional<std::int64_t> window_bytes;
+  Tiers tiers;
 
   int replicas() const { return mesh.data / shards; }
   std::int64_t micro_batch_tokens() const { return std::int64_t{micro_batch} * seq_len; }

@@ -24,6 +24,7 @@ Range Program::addresses(const Operand& operand) const {
 std::string Program::describe(int index) const {
   const Instruction& instruction = instructions[index];
   std::string what = "copy";
+  if (instruction.stream != kComputeStream) what += " on " + streams[instruction.stream].name;
   if (const auto* kernel = std::get_if<Launch>(&instruction.action)) what = kernel->kernel;
   if (std::holds_alternative<Write>(instruction.action)) what = "write";
   if (std::holds_alternative<Call>(instruction.action)) what = "call";

@@ -105,6 +105,9 @@ struct Channel {
 /// and of offload. A kernel whose operands lie in the host tier runs on the host's cores.
 inline constexpr int kComputeStream = 0;
 
+/// The stream of the kernels that run beside the routines, on the device or on the host.
+inline Channel side_kernels(Tier tier) { return {tier == Tier::device ? "side" : "host"}; }
+
 /// One rank's step, as the body of a loop. Each stream runs its instructions in this order.
 struct Program {
   int rank = 0;

@@ -29,20 +29,22 @@ Home plan_home(State& state, const Layout& layout, const ParameterGroup& group, 
     home.owned.push_back(first_copy ? intersect(member.elements, ours) : Range{});
   }
 
-  const auto store = [&](Role role, DType dtype, bool sharded) {
-    const Range held = sharded ? home.shard : Range{0, group.size};
-    const Buffer buffer{.role = role,
-                        .bytes = checked_multiply(held.size(), size_of(dtype)),
-                        .group = home.group,
-                        .first_element = held.begin};
+  const auto store = [&](Role role, DType dtype, Tier tier, bool sharded) {
+    // Off the device a rank keeps only its shard, so that every rank's links carry a part.
+    const Range held = sharded || tier != Tier::device ? home.shard : Range{0, group.size};
+    const Buffer buffer{role, checked_multiply(held.size(), size_of(dtype)), tier, home.group,
+                        held.begin};
     return Store{add(state, buffer), dtype, held.begin};
   };
-  home.master = home.weights = store(Role::weights, layout.target.dtype, layout.shards_weights);
+  const Tiers& tiers = layout.tiers;
+  const DType dtype = layout.target.dtype;
+  home.master = home.weights = store(Role::weights, dtype, tiers.weights, layout.shards_weights);
   if (group.frozen) return home;
-  home.gradients = store(Role::gradients, DType::f32, layout.shards_gradients);
-  if (layout.target.dtype != DType::f32) home.master = store(Role::optimizer, DType::f32, true);
-  home.mean = store(Role::optimizer, DType::f32, true);
-  home.variance = store(Role::optimizer, DType::f32, true);
+  home.gradients =
+      store(Role::gradients, DType::f32, tiers.gradients(home.group), layout.shards_gradients);
+  if (dtype != DType::f32) home.master = store(Role::optimizer, DType::f32, tiers.optimizer, true);
+  home.mean = store(Role::optimizer, DType::f32, tiers.optimizer, true);
+  home.variance = store(Role::optimizer, DType::f32, tiers.optimizer, true);
   return home;
 }
 
@@ -58,6 +60,10 @@ const Home* State::home_of(int group) const {
   const auto found = std::lower_bound(homes.begin(), homes.end(), group,
                                       [](const Home& home, int id) { return home.group < id; });
   return found != homes.end() && found->group == group ? &*found : nullptr;
+}
+
+Operand State::sum_squares(Access access) const {
+  return flat(totals, DType::f64, offsetof(Totals, sum_squares) / sizeof(double), 1, access);
 }
 
 std::vector<Segment> State::saved() const {
@@ -84,7 +90,6 @@ State plan_state(const Model& model, const Layout& layout, const Groups& groups,
     state.homes.push_back(plan_home(state, layout, groups.all[index], {index, holders}, at));
   }
 
-  // The first in its arena, and so aligned for direct I/O.
   state.staging = add(state, {Role::fixture, kStagingBytes, Tier::host});
   for (const Constant& constant : model.constants) {
     state.constants.push_back(add(state, {Role::fixture, constant.shape.size() * 4}));

@@ -68,6 +68,8 @@ struct State {
 
   /// Null if the rank does not have the group.
   const Home* home_of(int group) const;
+  /// In the device's totals.
+  Operand sum_squares(Access access) const;
   /// What the rank's part of a checkpoint holds, end to end, in the order of the updates.
   std::vector<Segment> saved() const;
 };

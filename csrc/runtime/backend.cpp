@@ -39,6 +39,7 @@ void together_on_gpus(const RunConfig& run, World& world, const std::function<vo
 
 bool takes_gpus(const RunConfig& run, World& world) {
   if (run.device == DeviceKind::cpu) return false;
+  cuda::prepare_for_streams();
   if (world.size() > 1) cuda::prepare_for_nccl();
   const std::string reason = cuda::why_no_gpu();
   std::int64_t with_gpu = reason.empty() ? 1 : 0;
@@ -92,6 +93,7 @@ Backend open_cuda(const RunConfig& run, World& world) {
   together_on_gpus(run, world, [&] {
     options.host_bytes = cpu::available_memory() / world.local_size();
     backend.device = plugin->make_device(options);
+    backend.host = cpu::make_device({run.threads.value_or(0), world.local_size()});
   });
   backend.connect = [=, &world, &device = *backend.device](std::span<const int> ranks) {
     const auto size = static_cast<int>(ranks.size());

@@ -15,6 +15,8 @@ namespace sennit {
 struct Backend {
   std::unique_ptr<Device> device;
   Target target;
+  /// The host's cores, for offloaded updates. Null where they are the device.
+  std::unique_ptr<Device> host;
   /// As `World::connect`.
   std::function<std::unique_ptr<Communicator>(std::span<const int> ranks)> connect;
 };

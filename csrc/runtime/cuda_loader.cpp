@@ -29,6 +29,11 @@ std::string plugin_path() {
 
 }  // namespace
 
+void prepare_for_streams() {
+  // Streams beyond the default of 8 would share queues, and so wait for each other.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+}
+
 void prepare_for_nccl() {
   // Loading a kernel at its first launch waits for the GPU, on which a transfer may be waiting.
   setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);

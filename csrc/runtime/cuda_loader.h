@@ -7,8 +7,9 @@
 // Finds GPUs and the CUDA plug-in. Nothing here needs CUDA to be installed.
 namespace sennit::cuda {
 
-/// Sets what NCCL's safe use needs in the environment, where the user has not. CUDA reads it once,
-/// so this comes before the calls below.
+/// Both set variables of the environment, where the user has not. CUDA reads it once, so they come
+/// before the calls below.
+void prepare_for_streams();
 void prepare_for_nccl();
 
 /// Empty if this process has been given an NVIDIA GPU, usable or not; otherwise how we know that it

@@ -6,7 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/progress.h"
-#include "core/text.h"
+#include "program/spill.h"
 #include "program/verifier/verifier.h"
 #include "runtime/alone.h"
 #include "storage/file.h"
@@ -21,18 +21,19 @@ std::string read_table(const std::string& schedule) {
   return file.read_text(0, file.size());
 }
 
-/// A program grows with its state, so one that is far too large would not even compile.
-void check_room(const State& state, const Device& device, int rank) {
-  std::int64_t needed = 0;
+std::int64_t saved_bytes(const State& state) {
+  std::int64_t count = 0;
+  for (const Segment& segment : state.saved()) count += segment.home->owned[segment.member].size();
+  return count * size_of(DType::f32);
+}
+
+Footprint footprint_of(const State& state) {
+  Footprint bytes{};
   for (const Buffer& buffer : state.buffers) {
-    if (buffer.tier == Tier::device) needed = checked_add(needed, buffer.bytes);
+    std::int64_t& sum = bytes[static_cast<int>(buffer.tier)];
+    sum = checked_add(sum, buffer.bytes);
   }
-  if (const std::int64_t room = device.available(Tier::device); needed > room) {
-    refuse(
-        "rank {} needs {} of device memory for its state alone, and has {}; try more ranks, with a "
-        "higher parallel.zero, parallel.tensor or parallel.pipeline",
-        rank, format_bytes(needed), format_bytes(room));
-  }
+  return bytes;
 }
 
 void verify(const Compiler& compiler, const Program& program) {
@@ -51,8 +52,11 @@ void verify(const Compiler& compiler, const Program& program) {
 Engine::Engine(World& world, const Config& config, Model model,
                const std::vector<Purpose>& purposes)
     : world(world), model_(std::move(model)), backend_(open_backend(config, world)) {
-  together(world, [&] { compile(config, purposes); });
-  machine_.emplace(world, backend_, programs_);
+  const Room room{world, config, model_, backend_};
+  const Layout resolved = settle_layout(room, purposes.front());
+  together(world, [&] { compile(config, resolved, purposes); });
+  check_room(room, footprint_of(programs_), saved_bytes(state_), "");
+  machine_.emplace(world, backend_, config.offload.dir, programs_);
   together(world, [&] {
     for (const Program& program : programs_) {
       const std::optional<std::int64_t> seed = config.debug.shuffle_order;
@@ -69,21 +73,56 @@ Engine::Engine(World& world, const Config& config, Model model,
   }
 }
 
-void Engine::compile(const Config& config, const std::vector<Purpose>& purposes) {
+void Engine::freeze_for(const Config& config, Purpose purpose) {
   freeze(model_, config.model.freeze);
   const auto is_frozen = [](const Parameter& parameter) { return parameter.frozen; };
-  if (purposes.front() != Purpose::train) {
+  if (purpose != Purpose::train) {
     for (Parameter& parameter : model_.parameters) parameter.frozen = true;
   } else if (std::all_of(model_.parameters.begin(), model_.parameters.end(), is_frozen)) {
     refuse("every parameter is frozen, so there is nothing to train; check model.freeze");
   }
-  const Layout resolved = resolve_layout(model_, config, world.size(), backend_.target,
-                                         read_table(config.parallel.schedule));
+}
+
+Layout Engine::settle_layout(const Room& room, Purpose purpose) {
+  const Config& config = room.config;
+  const bool may_spill = config.offload.optimizer != Offload::none && !config.offload.dir.empty();
+  std::optional<Compiler> trial;
+  Coordinates at;
+  State least;
+  together(world, [&] {
+    freeze_for(config, purpose);
+    Layout resolved = resolve_layout(model_, config, world.size(), backend_.target,
+                                     read_table(config.parallel.schedule));
+    if (may_spill) resolved.tiers.first_spilled = 0;
+    at = resolved.mesh.locate(world.rank());
+    least = trial.emplace(model_, resolved, config.optimizer, purpose, at.data, at.tensor)
+                .state(at.pipeline);
+  });
+  // A program grows with its state, so one that is far too large would not even compile.
+  Footprint certain = footprint_of(least);
+  for (const Home& home : least.homes) {
+    if (may_spill && home.gradients) {
+      certain[static_cast<int>(Tier::nvme)] -= least.buffers[home.gradients.buffer].bytes;
+    }
+  }
+  check_room(room, certain, saved_bytes(least), " for its state alone");
+
+  Layout settled = trial->layout;
+  together(world, [&] {
+    if (!may_spill) return;
+    settled = spill_gradients(*trial, at.pipeline, [&](const Program& program) {
+      return fits_host(room, program.arena_bytes, saved_bytes(least));
+    });
+  });
+  return settled;
+}
+
+void Engine::compile(const Config& config, const Layout& resolved,
+                     const std::vector<Purpose>& purposes) {
   const Coordinates at = resolved.mesh.locate(world.rank());
   for (const Purpose purpose : purposes) {
     const Compiler& made =
         compilers_.emplace_back(model_, resolved, config.optimizer, purpose, at.data, at.tensor);
-    check_room(made.state(at.pipeline), device(), world.rank());
     programs_.push_back(made.link(at.pipeline, config.debug.shuffle_order.has_value()));
     verify(made, programs_.back());
     if (purpose == Purpose::train && config.debug.check_finite) {

@@ -9,6 +9,7 @@
 #include "program/compiler.h"
 #include "program/passes/probe_outputs.h"
 #include "runtime/executor.h"
+#include "runtime/room.h"
 
 namespace sennit {
 
@@ -32,6 +33,7 @@ class Engine {
   const Compiler& compiler() const { return compilers_.front(); }
   const State& state() const { return state_; }
   const Device& device() const { return *backend_.device; }
+  const Machine& machine() const { return *machine_; }
   /// The first purpose's.
   const Program& program() const { return programs_.front(); }
   Executor& executor() { return *executors_.front(); }
@@ -56,7 +58,10 @@ class Engine {
   void write(int buffer, std::int64_t offset, std::span<const std::byte> bytes);
 
  private:
-  void compile(const Config& config, const std::vector<Purpose>& purposes);
+  void freeze_for(const Config& config, Purpose purpose);
+  /// With the gradients' tiers decided.
+  Layout settle_layout(const Room& room, Purpose purpose);
+  void compile(const Config& config, const Layout& resolved, const std::vector<Purpose>& purposes);
   void drain();
   template <class T>
   std::span<T> column(BatchField field) const;

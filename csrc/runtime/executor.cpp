@@ -2,60 +2,9 @@
 
 #include <utility>
 
+#include "runtime/binding.h"
+
 namespace sennit {
-namespace {
-
-class CopyOperation final : public Operation {
- public:
-  CopyOperation(void* to, const void* from, std::int64_t bytes)
-      : to_(to), from_(from), bytes_(bytes) {}
-  void enqueue(Stream& stream) override { stream.copy(to_, from_, bytes_); }
-
- private:
-  void* to_;
-  const void* from_;
-  std::int64_t bytes_;
-};
-
-std::unique_ptr<Operation> bind_transfer(Communicator& team, Transfer transfer, const Tensor& from,
-                                         const Tensor& to) {
-  const std::int64_t count = from.rows * from.stride;
-  switch (transfer) {
-    case Transfer::all_gather: return team.all_gather(from.data, to.data, count, from.dtype);
-    case Transfer::reduce_scatter:
-      return team.reduce_scatter(from.data, to.data, to.rows * to.stride, from.dtype);
-    case Transfer::all_reduce: return team.all_reduce(from.data, to.data, count, from.dtype);
-    case Transfer::send: return team.send(from.data, count, from.dtype, 1);
-    case Transfer::receive: break;
-  }
-  return team.receive(to.data, count, to.dtype, 0);
-}
-
-std::unique_ptr<Operation> bind_instruction(const Machine& machine, const Program& program,
-                                            const Instruction& instruction, const TileSink& sink) {
-  std::vector<Tensor> tensors;
-  for (const auto& [buffer, view, access, tenant] : instruction.operands) {
-    Tensor& tensor = tensors.emplace_back();
-    if (buffer < 0) continue;
-    const std::int64_t first = view.offset + view.column * size_of(view.shape.dtype);
-    tensor = {view.shape, view.stride, machine.address(program.buffers[buffer]) + first};
-  }
-  if (const auto* launch = std::get_if<Launch>(&instruction.action)) {
-    const auto outputs = tensors.begin() + launch->inputs;
-    return machine.device().bind(
-        {launch->kernel, {tensors.begin(), outputs}, {outputs, tensors.end()}, launch->attributes});
-  }
-  if (const auto* transfer = std::get_if<Transfer>(&instruction.action)) {
-    Communicator& team = *machine.lane(program.streams[instruction.stream]).communicator;
-    return bind_transfer(team, *transfer, tensors.front(), tensors.back());
-  }
-  if (std::holds_alternative<Write>(instruction.action)) return bind_write(tensors, sink);
-  expect(std::holds_alternative<Copy>(instruction.action), "the program is linked");
-  return std::make_unique<CopyOperation>(tensors[1].data, tensors[0].data,
-                                         instruction.operands[0].view.bytes());
-}
-
-}  // namespace
 
 Executor::Executor(const Machine& machine, const Program& program) : program_(program) {
   for (const Channel& channel : program.streams)

@@ -3,56 +3,74 @@
 #include <algorithm>
 
 #include "core/progress.h"
-#include "core/text.h"
 
 namespace sennit {
 
-Machine::Machine(World& world, Backend& backend, std::span<const Program> programs)
-    : device_(*backend.device) {
-  // Every rank measures before any allocates, as ranks of one host draw on the same memory.
-  std::array<std::int64_t, 2> bytes{};
-  together(world, [&] {
-    for (const Tier tier : {Tier::device, Tier::host}) {
-      std::int64_t& needed = bytes[static_cast<int>(tier)];
-      for (const Program& program : programs) {
-        needed = std::max(needed, program.arena_bytes[static_cast<int>(tier)]);
-      }
-      if (const std::int64_t room = device_.available(tier); needed > room) {
-        refuse(
-            "rank {} needs {} of {} memory and has {}; try a smaller train.micro_batch, "
-            "train.recompute=full, a higher parallel.zero, or more ranks",
-            world.rank(), format_bytes(needed), tier == Tier::device ? "device" : "host",
-            format_bytes(room));
-      }
+Footprint footprint_of(std::span<const Program> programs) {
+  Footprint bytes{};
+  for (const Program& program : programs) {
+    for (int tier = 0; tier < kTiers; ++tier) {
+      bytes[tier] = std::max(bytes[tier], program.arena_bytes[tier]);
     }
-  });
-  together(world, [&] {
-    for (const Tier tier : {Tier::device, Tier::host}) {
-      arenas_[static_cast<int>(tier)] = device_.allocate(tier, bytes[static_cast<int>(tier)]);
-    }
-  });
+  }
+  return bytes;
+}
 
+Machine::Machine(World& world, Backend& backend, const std::vector<std::string>& swap_directories,
+                 std::span<const Program> programs)
+    : device_(*backend.device), host_(backend.host ? *backend.host : device_) {
   for (const Program& program : programs) {
     for (const Channel& channel : program.streams) lanes_[channel];
   }
+  compute_ = &lanes_.at(programs.front().streams[kComputeStream]);
+  together(world, [&] {
+    for (const Tier tier : {Tier::device, Tier::host}) {
+      const auto index = static_cast<int>(tier);
+      arenas_[index] = device_.allocate(tier, footprint_of(programs)[index]);
+    }
+    open_swap(swap_directories, programs);
+  });
   // The map's order is one that all ranks share, so no two wait for each other in different teams.
   for (auto& [channel, lane] : lanes_) {
     lane.stream = device_.make_stream();
     if (!channel.ranks.empty()) lane.communicator = backend.connect(channel.ranks);
   }
-  compute_ = lane(programs.front().streams[kComputeStream]).stream.get();
+}
+
+void Machine::open_swap(const std::vector<std::string>& directories,
+                        std::span<const Program> programs) {
+  const std::int64_t bytes = footprint_of(programs)[static_cast<int>(Tier::nvme)];
+  if (bytes == 0) return;
+  try {
+    swap_.emplace(directories, bytes);
+  } catch (const FileError& error) {
+    refuse("{}; check offload.dir", error.what());
+  }
+  compute_->port = std::make_unique<Swap::Port>(*swap_);
+  for (const Program& program : programs) {
+    const auto is_on_nvme = [&](const Operand& operand) {
+      return operand.buffer >= 0 && program.buffers[operand.buffer].tier == Tier::nvme;
+    };
+    for (const Instruction& instruction : program.instructions) {
+      if (std::ranges::none_of(instruction.operands, is_on_nvme)) continue;
+      Lane& lane = lanes_.at(program.streams[instruction.stream]);
+      if (!lane.port) lane.port = std::make_unique<Swap::Port>(*swap_);
+    }
+  }
 }
 
 void Machine::upload(const Buffer& to, std::int64_t offset,
                      std::span<const std::byte> bytes) const {
-  compute_->copy(address(to) + offset, bytes.data(), std::ssize(bytes));
-  compute_->synchronize();
+  if (to.tier == Tier::nvme) return compute_->port->write(to.offset + offset, bytes);
+  compute_->stream->copy(address(to) + offset, bytes.data(), std::ssize(bytes));
+  compute_->stream->synchronize();
   ++host_progress;
 }
 
 void Machine::download(const Buffer& from, std::int64_t offset, std::span<std::byte> bytes) const {
-  compute_->copy(bytes.data(), address(from) + offset, std::ssize(bytes));
-  compute_->synchronize();
+  if (from.tier == Tier::nvme) return compute_->port->read(from.offset + offset, bytes);
+  compute_->stream->copy(bytes.data(), address(from) + offset, std::ssize(bytes));
+  compute_->stream->synchronize();
   ++host_progress;
 }
 

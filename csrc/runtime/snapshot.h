@@ -17,7 +17,7 @@ using TileSink = std::function<void(std::span<const std::byte>)>;
 /// A `Write` of these operands, to whatever `sink` is when it runs.
 std::unique_ptr<Operation> bind_write(std::vector<Tensor> operands, const TileSink& sink);
 
-/// Adds up the time for which one stream stands at some of its waits.
+/// Adds up the time for which streams stand at some of their waits.
 class StallClock {
  public:
   /// As `Stream::wait`.
@@ -27,9 +27,9 @@ class StallClock {
  private:
   using Clock = std::chrono::steady_clock;
 
-  Clock::time_point arrived_;
+  static inline thread_local Clock::time_point arrived_;  // a stream's calls have their own thread
   std::atomic<double> seconds_ = 0;
-  const std::function<void()> arrive_ = [this] { arrived_ = Clock::now(); };
+  const std::function<void()> arrive_ = [] { arrived_ = Clock::now(); };
   const std::function<void()> leave_ = [this] {
     seconds_ += std::chrono::duration<double>(Clock::now() - arrived_).count();
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "program/usage.h"
 #include "runtime/diagnosis.h"
 
 namespace sennit {
@@ -46,33 +47,35 @@ std::string describe_stages(const Compiler& compiler) {
   return text + " (layers on each)";
 }
 
-std::string describe_memory(const Program& program) {
-  std::array<std::int64_t, static_cast<int>(Role::window)> state{};
-  std::int64_t rest = program.arena_bytes[static_cast<int>(Tier::device)] - program.window_bytes;
-  for (const Buffer& buffer : program.buffers) {
-    if (buffer.role >= Role::fixture) continue;
-    state[static_cast<int>(buffer.role)] += buffer.bytes;
-    rest -= buffer.bytes;
+std::string describe_arena(const Program& program, Tier tier) {
+  std::string parts;
+  for (const auto& [role, bytes] : usage_of(program, tier)) {
+    if (role == Role::fixture) continue;
+    parts += fmt::format("{} {} {}", parts.empty() ? ":" : ",", name_of(role), format_bytes(bytes));
   }
-  return fmt::format(
-      "{} on rank {}: weights {}, gradients {}, optimizer {}, {}activations {}",
-      format_bytes(program.arena_bytes[static_cast<int>(Tier::device)]), program.rank,
-      format_bytes(state[0]), format_bytes(state[1]), format_bytes(state[2]),
-      program.window_bytes > 0 ? fmt::format("window {}, ", format_bytes(program.window_bytes))
-                               : "",
-      format_bytes(rest));
+  return fmt::format("{} on rank {}{}", format_bytes(program.arena_bytes[static_cast<int>(tier)]),
+                     program.rank, parts);
+}
+
+/// Of the rank on which it is the largest.
+std::string describe_fullest(const Engine& engine, Tier tier) {
+  World& world = engine.world;
+  std::vector<std::int64_t> bytes(world.size());
+  bytes[world.rank()] = engine.program().arena_bytes[static_cast<int>(tier)];
+  world.sum(bytes);
+  const auto fullest = static_cast<int>(std::ranges::max_element(bytes) - bytes.begin());
+  if (bytes[fullest] == 0) return {};
+  std::string text = describe_arena(engine.program(), tier);
+  if (const auto& swap = engine.machine().swap(); swap && tier == Tier::nvme) {
+    text += "; by " + swap->method();
+  }
+  return world.broadcast(text, fullest);
 }
 
 }  // namespace
 
 std::string summarize(const Engine& engine) {
   World& world = engine.world;
-  std::vector<std::int64_t> bytes(world.size());
-  bytes[world.rank()] = engine.program().arena_bytes[static_cast<int>(Tier::device)];
-  world.sum(bytes);
-  const auto fullest =
-      static_cast<int>(std::max_element(bytes.begin(), bytes.end()) - bytes.begin());
-
   const Layout& layout = engine.layout();
   std::string text;
   const auto line = [&](std::string_view title, const std::string& content) {
@@ -85,7 +88,13 @@ std::string summarize(const Engine& engine) {
   if (layout.schedule.stages() > 1) line("stages", describe_stages(engine.compiler()));
   line("batch", fmt::format("{} x {} sequences of {} tokens on each data rank",
                             layout.schedule.micro_batches, layout.micro_batch, layout.seq_len));
-  line("memory", world.broadcast(describe_memory(engine.program()), fullest));
+  line("memory", describe_fullest(engine, Tier::device));
+  if (!layout.tiers.offloads()) return text;
+  for (const Tier tier : {Tier::host, Tier::nvme}) {
+    if (const std::string arena = describe_fullest(engine, tier); !arena.empty()) {
+      line(name_of(tier), arena);
+    }
+  }
   return text;
 }
 

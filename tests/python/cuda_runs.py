@@ -85,7 +85,7 @@ def train_on(ranks, cases, env=None):
 def train_on_cpu(settings):
     """On one rank and in fp32, so that a run in bf16 answers for its own roundings alone."""
     shutil.rmtree("runs", ignore_errors=True)
-    kept = {key: value for key, value in settings.items() if not key.startswith("parallel.")}
+    kept = {k: v for k, v in settings.items() if not k.startswith(("parallel.", "offload."))}
     return train(kept | {"run.device": "cpu", "run.dir": "runs", "run.precision": "fp32"}, {})
 
 

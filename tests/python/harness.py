@@ -128,6 +128,14 @@ def finish(job, status=0):
     return subprocess.CompletedProcess(job.args, job.returncode, out, err)
 
 
+def process_of(job, rank):
+    lists = Path(f"/proc/{job.pid}/task").glob("*/children")
+    for child in " ".join(file.read_text() for file in lists).split():
+        if f"OMPI_COMM_WORLD_RANK={rank}\0" in Path(f"/proc/{child}/environ").read_text():
+            return int(child)
+    raise LookupError(rank)
+
+
 def run_python(*words, status=0, **options):
     return finish(start(*words, **options), status)
 

@@ -147,3 +147,12 @@ def assert_same_bits(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         assert ours[name].tobytes() == tensor.tobytes(), name
+
+
+def assert_same_run(ours, theirs):
+    """In every result and every watched tensor, bit for bit."""
+    assert repr(ours.results) == repr(theirs.results)
+    assert ours.tensors
+    assert ours.tensors.keys() == theirs.tensors.keys()
+    for key, tensors in theirs.tensors.items():
+        assert_same_bits(ours.tensors[key], tensors)

@@ -90,6 +90,23 @@ def test_tensor_pipeline_and_zero_3_train_as_the_cpu_does(on_harness):
 
 
 @needs_harness
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_offload_trains_as_the_cpu_does(on_harness, ranks):
+    layout = (EVERY_AXIS if ranks > 1 else {}) | {"offload.dir": "swap"}
+    keys = [f"offload.{key}" for key in ("optimizer", "parameters", "activations", "device_share")]
+    variants = [
+        ({}, ("nvme", "nvme", "nvme", 0)),
+        (MODELS["qwen2 in bf16"], ("cpu", "none", "cpu", 0.5)),
+    ]
+    if ranks == 1:
+        variants += [({}, ("cpu", "none", "none", 0)), ({}, ("none", "cpu", "none", 0))]
+    configs = [layout | model | dict(zip(keys, tiers, strict=True)) for model, tiers in variants]
+    outcomes = iter(train_on(ranks, [(c, order) for c in configs for order in ORDERS], on_harness))
+    for settings in configs:
+        assert_matches_cpu([next(outcomes) for _ in ORDERS], settings)
+
+
+@needs_harness
 def test_nccl_sums_bf16_in_fp32_as_mpi_does(on_harness):
     cases = [
         (MODELS["qwen2 in bf16"] | {"parallel.tensor": 4, "parallel.sequence": sequence}, gpus)

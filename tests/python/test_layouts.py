@@ -1,6 +1,7 @@
 """Sampled layouts, on real MPI ranks, give what one rank gives with one micro-batch."""
 
 import contextlib
+import itertools
 import random
 from functools import cache
 from pathlib import Path
@@ -9,12 +10,13 @@ import numpy as np
 import pytest
 
 from harness import VOCAB, write_data
-from outcomes import assert_close, assert_matches, observe
+from outcomes import assert_close, assert_matches, assert_same_run, observe
 from sketches import SKETCHES, Sketched, sketch
 
 COUNTS = {1: 8, 2: 36, 3: 12, 4: 48, 5: 3, 6: 14, 7: 2, 8: 20}
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble", "zero-bubble-v", "csv"]
 REJOINING = "features joined again, and an unsplit head"
+OFFLOADED = ["offload.optimizer", "offload.parameters", "offload.activations"]
 SEED, SEQ_LEN, STEPS = 11, 12, 3
 
 
@@ -65,6 +67,14 @@ def draw_table(dice, ranks, virtual, micro_batches):
         if phase == "B" and splits:
             chains.append([(stage, "W", micro_batch)])
     return "\n".join(",".join(line) for line in lines)
+
+
+def draw_offload(dice):
+    tiers = dice.choice(list(itertools.product(["none", "cpu", "nvme"], repeat=3))[1:])
+    settings = dict(zip(OFFLOADED, tiers, strict=True)) | {"offload.dir": ["swap/a", "swap/b"]}
+    if settings["offload.optimizer"] != "none":
+        settings["offload.device_share"] = dice.choice([0, 0, 0.4, 1])
+    return settings
 
 
 class Layout:
@@ -120,9 +130,10 @@ class Layout:
             "parallel.window": dice.choice([None, "18KB", "18KB", "1MB"]),
             "debug.shuffle_order": None if index % 4 == 3 else index,
         }
+        self.offload = draw_offload(dice) if dice.random() < 0.4 else {}
 
     def __getitem__(self, key):
-        return self.settings.get(key)
+        return (self.settings | self.offload).get(key)
 
 
 LAYOUTS = [Layout(ranks, index) for ranks, count in COUNTS.items() for index in range(count)]
@@ -134,7 +145,9 @@ def outcomes_on(tmp_path_factory):
 
     @cache
     def launch(ranks):
-        return observe(ranks, {each.name: each.settings for each in LAYOUTS if each.ranks == ranks})
+        ours = [each for each in LAYOUTS if each.ranks == ranks]
+        twins = {f"{x.name} offloaded": x.settings | x.offload for x in ours if x.offload}
+        return observe(ranks, {each.name: each.settings for each in ours} | twins)
 
     with contextlib.chdir(tmp_path_factory.mktemp("layouts")):
         write_data()
@@ -161,6 +174,13 @@ def test_a_layout_changes_nothing(layout, outcomes_on):
     # After an update the two runs have other weights, so only the losses and norms compare.
     del ours.tensors[STEPS, "gradient"]
     assert_matches(ours, exact, 0.04)
+
+
+@pytest.mark.parametrize("layout", [x for x in LAYOUTS if x.offload], ids=lambda x: x.name)
+def test_offload_changes_no_bit(layout, outcomes_on):
+    print(layout.settings | layout.offload)
+    outcomes = outcomes_on(layout.ranks)
+    assert_same_run(outcomes[f"{layout.name} offloaded"], outcomes[layout.name])
 
 
 def is_sharded(layout, zero):
@@ -191,6 +211,13 @@ FEATURES = {
     "rare conversions": lambda x: x.tensor > 1 and x["sketch"] == REJOINING,
     "tangles": lambda x: x.tensor > 1 and isinstance(x["sketch"], int),
     "bf16": lambda x: x.ranks > 1 and x["run.precision"] == "bf16",
+    "updates on the device too": lambda x: x["offload.device_share"],
+    "offload in a pipeline": lambda x: x.offload and is_piped(x) and is_sharded(x, 3),
+    **{
+        f"{key}={tier}": lambda x, key=key, tier=tier: x.ranks > 1 and x[key] == tier
+        for key in OFFLOADED
+        for tier in ("cpu", "nvme")
+    },
     **{f"ZeRO {n}": lambda x, n=n: is_sharded(x, n) for n in range(4)},
     **{name: lambda x, name=name: is_piped(x) and x.schedule == name for name in SCHEDULES},
     **{

@@ -22,6 +22,7 @@ from harness import (
     curve,
     finish,
     on_ranks,
+    process_of,
     run_sennit,
     start,
     tiny,
@@ -46,14 +47,6 @@ def start_training(*changes, **options):
     log = Path("run/metrics.jsonl")
     wait_for(lambda: log.exists() and log.read_text().count("\n") >= 2, job)
     return job
-
-
-def process_of(job, rank):
-    lists = Path(f"/proc/{job.pid}/task").glob("*/children")
-    for child in " ".join(file.read_text() for file in lists).split():
-        if f"OMPI_COMM_WORLD_RANK={rank}\0" in Path(f"/proc/{child}/environ").read_text():
-            return int(child)
-    raise LookupError(rank)
 
 
 @contextlib.contextmanager

@@ -109,6 +109,12 @@ std::int64_t available_memory(const std::string& root) {
   return bytes;
 }
 
+std::int64_t resident_memory() {
+  const auto kib = read_number("/proc/self/status", "VmRSS:");
+  if (!kib) fail("cannot read VmRSS from /proc/self/status");
+  return *kib * kKiB;
+}
+
 int cpus_within_quota(int cpus, const std::string& root) {
   for (const std::string& group : control_groups(root, "cpu")) {
     std::int64_t quota = read_number(group + "cpu.cfs_quota_us").value_or(0);

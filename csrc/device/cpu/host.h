@@ -15,6 +15,9 @@ Memory map_pages(std::int64_t bytes);
 /// MemAvailable, or what the tightest control group above this process has left if that is less.
 std::int64_t available_memory(const std::string& root = "");
 
+/// What this process has in memory now.
+std::int64_t resident_memory();
+
 /// The CPUs that the control groups' quotas pay for, rounded up, and at most `cpus`.
 int cpus_within_quota(int cpus, const std::string& root = "");
 

@@ -53,11 +53,13 @@ void cut_routines(Program& program, const std::vector<int>& tensor_ranks) {
         if (step.op->kind == Op::Kind::transfer) linked.back().stream = program.stream(tensor);
       }
     } else if (!std::holds_alternative<Hold>(instruction.action)) {
-      // The compute stream's copy to the host is the totals'.
-      const bool downloads = instruction.stream == kComputeStream &&
-                             std::holds_alternative<Copy>(instruction.action) &&
-                             program.buffers[instruction.operands[1].buffer].tier == Tier::host;
-      if (downloads) program.result = static_cast<int>(linked.size());
+      // The totals reach the host by the compute stream's one copy into the host's state.
+      if (instruction.stream == kComputeStream &&
+          std::holds_alternative<Copy>(instruction.action)) {
+        const Buffer& to = program.buffers[instruction.operands[1].buffer];
+        if (to.tier == Tier::host && to.is_state())
+          program.result = static_cast<int>(linked.size());
+      }
       linked.push_back(std::move(instruction));
     }
   }

@@ -17,11 +17,21 @@ struct Context {
 /// The operands for weights and their gradients are left open.
 void follow_schedule(const Context& context, Program& program);
 
-/// Residency: binds those operands, and adds the gathers and reductions that the layout implies.
+/// Residency: binds those operands, and adds the gathers, reductions and copies between tiers that
+/// the layout implies.
 void house_parameters(const Context& context, Program& program);
 
-/// Brings the batch in and the totals out, and in training takes the norm and updates the weights.
+/// Copies idle activations to their tier and back.
+void offload_activations(const Context& context, Program& program);
+
+/// Gives those copies their streams, and stages the ones between the device and NVMe.
+void route_copies(const Context& context, Program& program);
+
+/// Brings the batch in and the totals out.
 void close_step(const Context& context, Program& program);
+
+/// In training, updates the rank's shards, tile by tile.
+void update_parameters(const Context& context, Program& program);
 
 /// In training, passes all that the rank owns through the staging buffer, to storage.
 void take_snapshot(const Context& context, Program& program);

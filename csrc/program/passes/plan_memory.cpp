@@ -23,13 +23,41 @@ std::vector<Range> lifetimes(const Program& program) {
   return found;
 }
 
+/// An arena holds the state, then the places for staging, then the buffers that share by lifetime.
+std::int64_t lay_out(std::vector<Buffer>& buffers, const std::vector<Range>& lives, Tier tier) {
+  const std::int64_t alignment = tier == Tier::device ? kAlignment : kDirectAlignment;
+  std::map<int, Allocation> places;  // by their first buffer
+  std::vector<Allocation> passing(buffers.size());
+  const auto allocation_of = [&](int id) -> Allocation& {
+    if (buffers[id].is_state()) return places[id];
+    return buffers[id].place >= 0 ? places[buffers[id].place] : passing[id];
+  };
+  for (int id = 0; id < buffers.size(); ++id) {
+    if (buffers[id].tier != tier) continue;
+    Allocation& allocation = allocation_of(id);
+    allocation = {lives[id], std::max(allocation.bytes, round_up(buffers[id].bytes, alignment))};
+  }
+
+  std::int64_t base = 0;
+  for (auto& [first, place] : places) {
+    place.offset = std::exchange(base, checked_add(base, place.bytes));
+  }
+  const std::int64_t end = checked_add(base, pack(passing));
+  for (Allocation& allocation : passing) allocation.offset += base;
+  for (int id = 0; id < buffers.size(); ++id) {
+    if (buffers[id].tier == tier) buffers[id].offset = allocation_of(id).offset;
+  }
+  return end;
+}
+
 }  // namespace
 
 void poison_dead_buffers(Program& program) {
   const std::vector<Range> lives = lifetimes(program);
   std::multimap<std::int64_t, int> deaths;
   for (int buffer = 0; buffer < lives.size(); ++buffer) {
-    if (!program.buffers[buffer].is_state()) deaths.emplace(lives[buffer].end, buffer);
+    const Buffer& dying = program.buffers[buffer];
+    if (!dying.is_state() && dying.tier == Tier::device) deaths.emplace(lives[buffer].end, buffer);
   }
   std::int64_t now = 0;
   for (Instruction& instruction : std::exchange(program.instructions, {})) {
@@ -46,29 +74,19 @@ void poison_dead_buffers(Program& program) {
 
 void plan_memory(Program& program) {
   const std::vector<Range> lives = lifetimes(program);
-  std::vector<Allocation> passing(program.buffers.size());
-  std::map<std::int64_t, std::int64_t> window_changes;
-  for (std::size_t id = 0; id < program.buffers.size(); ++id) {
-    Buffer& buffer = program.buffers[id];
-    if (buffer.is_state()) {
-      std::int64_t& end = program.arena_bytes[static_cast<int>(buffer.tier)];
-      buffer.offset = std::exchange(end, checked_add(end, round_up(buffer.bytes, kAlignment)));
-      continue;
-    }
-    passing[id] = {lives[id], buffer.bytes};
-    if (buffer.role == Role::window) {
-      window_changes[lives[id].begin] += buffer.bytes;
-      window_changes[lives[id].end] -= buffer.bytes;
-    }
+  for (int tier = 0; tier < kTiers; ++tier) {
+    program.arena_bytes[tier] = lay_out(program.buffers, lives, static_cast<Tier>(tier));
   }
 
-  std::int64_t& end = program.arena_bytes[static_cast<int>(Tier::device)];
-  const std::int64_t base = std::exchange(end, checked_add(end, pack(passing)));
+  std::map<std::int64_t, std::int64_t> changes;
   for (std::size_t id = 0; id < program.buffers.size(); ++id) {
-    if (!program.buffers[id].is_state()) program.buffers[id].offset = base + passing[id].offset;
+    const Buffer& buffer = program.buffers[id];
+    if (buffer.role != Role::window || buffer.tier != Tier::device) continue;
+    changes[lives[id].begin] += buffer.bytes;
+    changes[lives[id].end] -= buffer.bytes;
   }
   std::int64_t held = 0;
-  for (const auto& [when, change] : window_changes) {
+  for (const auto& [when, change] : changes) {
     held += change;
     program.window_bytes = std::max(program.window_bytes, held);
   }

@@ -30,6 +30,11 @@ struct Subject {
   }
   /// Which of its group's elements those are.
   Range elements_of(const Operand& operand) const;
+  /// Whether the instruction copies values between tiers, where they keep their meaning.
+  bool is_move(const Instruction& instruction) const {
+    return std::holds_alternative<Copy>(instruction.action) &&
+           instruction.stream != kComputeStream && instruction.stream != program.snapshot_stream;
+  }
   const std::vector<int>& team_of(const Instruction& transfer) const {
     return program.streams[transfer.stream].ranks;
   }
@@ -58,6 +63,10 @@ inline bool is(const Instruction& instruction, std::string_view kernel) {
   return launch != nullptr && launch->kernel == kernel;
 }
 
+inline bool is_copy(const Instruction& instruction) {
+  return std::holds_alternative<Copy>(instruction.action);
+}
+
 inline bool is_link(const Instruction& instruction) {
   return is(instruction, Transfer::send) || is(instruction, Transfer::receive);
 }
@@ -71,12 +80,17 @@ inline const Attributes& attributes_of(const Instruction& kernel) {
   return std::get<Launch>(kernel.action).attributes;
 }
 
+inline bool learns(const Subject& subject, const Home& home) {
+  return subject.compiler.purpose == Purpose::train &&
+         !subject.compiler.groups.all[home.group].frozen;
+}
+
 inline bool contains(Range outer, Range inner) {
   return outer.begin <= inner.begin && inner.end <= outer.end;
 }
 
 /// Indices are in range, operands lie within buffers and buffers within arenas, state shares its
-/// bytes with nothing, and each transfer's operands fit its team.
+/// bytes with nothing, each transfer's operands fit its team, and a move keeps elements in place.
 void check_form(const Subject& subject);
 
 /// Conflicting accesses are ordered, within an iteration and from one to the next, and so are the
@@ -92,7 +106,8 @@ void check_memory(const Subject& subject);
 /// Each step of each of the rank's routines runs once for each micro-batch, on the right values.
 void check_routines(const Subject& subject);
 
-/// Routines read whole and current weights, and each learning element is updated once.
+/// Routines read whole and current weights, and each learning element is updated once and is back
+/// in its home at the end.
 void check_weights(const Subject& subject);
 
 /// The norm and the updates see every term of every gradient once.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include "program/verifier/checks.h"
@@ -88,6 +89,27 @@ void check_move(const Subject& subject, int index) {
           to.bytes() * (is(instruction, Transfer::reduce_scatter) ? ranks : 1)) {
     subject.reject(index, "has a source and a destination that do not fit each other");
   }
+  if (subject.is_move(instruction) &&
+      (subject.group_of(operands[0]) != subject.group_of(operands[1]) ||
+       subject.elements_of(operands[0]) != subject.elements_of(operands[1]))) {
+    subject.reject(index, "moves elements to the place of others");
+  }
+}
+
+/// A processor reaches one tier, and only the host reaches NVMe.
+void check_reach(const Subject& subject, int index) {
+  const Instruction& instruction = subject.program.instructions[index];
+  std::array<int, kTiers> counts{};
+  for (const Operand& operand : instruction.operands) {
+    if (operand.buffer >= 0) ++counts[static_cast<int>(subject.buffer_of(operand).tier)];
+  }
+  const auto [device, host, nvme] = counts;
+  const bool may_be_on_host = std::holds_alternative<Write>(instruction.action) ||
+                              (is(instruction, "adamw") && instruction.stream != kComputeStream);
+  if (is_copy(instruction) ? nvme > 0 && host == 0
+                           : nvme > 0 || (host > 0 && (device > 0 || !may_be_on_host))) {
+    subject.reject(index, "has an operand in a tier that it cannot reach");
+  }
 }
 
 void check_instruction(const Subject& subject, int index) {
@@ -100,12 +122,14 @@ void check_instruction(const Subject& subject, int index) {
       std::holds_alternative<Hold>(instruction.action)) {
     subject.reject(index, "has not been linked");
   }
-  const bool computes = instruction.stream == kComputeStream;
+  const bool has_ranks = !subject.team_of(instruction).empty();
   const bool saves = instruction.stream == program.snapshot_stream;
   const bool launches = std::holds_alternative<Launch>(instruction.action);
   const bool writes = std::holds_alternative<Write>(instruction.action);
-  if (std::holds_alternative<Transfer>(instruction.action) == (computes || saves) ||
-      (launches && !computes) || (writes && !saves)) {
+  // The other kernels share a workspace.
+  const bool may_run_aside = !saves && (is(instruction, "adamw") || is(instruction, "add"));
+  if (std::holds_alternative<Transfer>(instruction.action) != has_ranks || (writes && !saves) ||
+      (launches && instruction.stream != kComputeStream && !may_run_aside)) {
     subject.reject(index, "is on the wrong kind of stream");
   }
   for (const int wait : instruction.waits) {
@@ -115,6 +139,7 @@ void check_instruction(const Subject& subject, int index) {
   }
   for (const Operand& operand : instruction.operands) check_operand(subject, index, operand);
   if (!launches && !writes) check_move(subject, index);
+  check_reach(subject, index);
 }
 
 }  // namespace
@@ -122,10 +147,8 @@ void check_instruction(const Subject& subject, int index) {
 void check_form(const Subject& subject) {
   const Program& program = subject.program;
   check_buffers(subject);
-  for (int stream = kComputeStream + 1; stream < program.streams.size(); ++stream) {
-    if (stream == program.snapshot_stream) continue;
-    const Channel& channel = program.streams[stream];
-    if (std::count(channel.ranks.begin(), channel.ranks.end(), program.rank) != 1) {
+  for (const Channel& channel : program.streams) {
+    if (!channel.ranks.empty() && std::ranges::count(channel.ranks, program.rank) != 1) {
       subject.reject(-1, "the rank is not a member of its channel '{}'", channel.name);
     }
   }

@@ -89,6 +89,9 @@ class Ledger {
       } else if (on_group && (is(instruction, Transfer::all_reduce) ||
                               is(instruction, Transfer::reduce_scatter))) {
         reduce(instruction);
+      } else if (on_group && subject_.is_move(instruction)) {
+        sums_[operands[1].buffer].copy(subject_.elements_of(operands[0]),
+                                       sums_[operands[0].buffer]);
       } else {
         overwrite(instruction);
       }

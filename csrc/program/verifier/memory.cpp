@@ -52,6 +52,10 @@ class Memory {
   void run() {
     for (index_ = 0; index_ < subject_.length(); ++index_) {
       const Instruction& instruction = program_.instructions[index_];
+      if (subject_.is_move(instruction) && subject_.group_of(instruction.operands[0]) < 0) {
+        relay(instruction.operands[0], instruction.operands[1]);
+        continue;
+      }
       for (const Operand& operand : instruction.operands) {
         if (is_tracked(operand) && operand.access != Access::write) read(operand);
       }
@@ -83,6 +87,21 @@ class Memory {
         subject_.reject(index_, "reads buffer {} before it is written", operand.buffer);
       }
     });
+  }
+
+  /// Activations move with their padding, so what has no value is a fault only where it is used.
+  void relay(const Operand& from, const Operand& to) {
+    const Range source = program_.addresses(from);
+    const std::int64_t shift = program_.addresses(to).begin - source.begin;
+    std::vector<std::pair<Range, Contents>> runs;
+    arena_of(from).visit(source, [&](Range run, const Contents& contents) {
+      runs.emplace_back(Range{run.begin + shift, run.end + shift},
+                        contents.buffer == from.buffer ? contents : Contents{});
+    });
+    for (auto& [run, contents] : runs) {
+      contents.buffer = to.buffer;
+      arena_of(to).assign(run, std::move(contents));
+    }
   }
 
   void write(const Instruction& instruction, const Operand& operand) {

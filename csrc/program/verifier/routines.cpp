@@ -28,6 +28,7 @@ class RoutineCheck {
     for (index_ = 0; index_ < subject_.length(); ++index_) {
       const Instruction& instruction = subject_.program.instructions[index_];
       const Origin& origin = instruction.origin;
+      if (subject_.is_move(instruction)) pass_meaning(instruction);
       if (!is_step(instruction) && !is_link(instruction)) continue;
       if (origin.block < 0 || origin.block >= compiler_.blocks.size() || origin.micro_batch < 0 ||
           origin.micro_batch >= micro_batches_) {
@@ -47,6 +48,13 @@ class RoutineCheck {
  private:
   std::size_t& steps_run(const Origin& origin) {
     return steps_run_[origin.block * micro_batches_ + origin.micro_batch][index_of(origin.phase)];
+  }
+
+  void pass_meaning(const Instruction& move) {
+    const std::optional<Meaning>& meaning = meanings_[move.operands[0].buffer];
+    std::optional<Meaning>& known = meanings_[move.operands[1].buffer];
+    if (known && known != meaning) subject_.reject(index_, "mixes up different activations");
+    known = meaning;
   }
 
   void check_finished(int block) {

@@ -34,6 +34,11 @@ class Spans {
     runs_.erase(std::next(first), last);
   }
 
+  /// Takes another's values within `range`.
+  void copy(Range range, Spans& other) {
+    other.visit(range, [&](Range run, const Value& value) { assign(run, value); });
+  }
+
  private:
   auto split(std::int64_t at) {
     const auto next = runs_.upper_bound(at), run = std::prev(next);

@@ -4,6 +4,8 @@ target_link_libraries(test_device PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 add_test(NAME device_without_bf16 COMMAND test_device "[products]")
 set_tests_properties(device_without_bf16 PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2)
 
-add_executable(bench_kernels EXCLUDE_FROM_ALL
-  ${PROJECT_SOURCE_DIR}/benchmarks/kernels/bench_kernels.cpp)
-target_link_libraries(bench_kernels PRIVATE sennit_device)
+foreach(name kernels offload)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL
+    ${PROJECT_SOURCE_DIR}/benchmarks/kernels/bench_${name}.cpp)
+  target_link_libraries(bench_${name} PRIVATE sennit_device sennit_storage)
+endforeach()

@@ -402,8 +402,7 @@ void check_adamw(Shape shape, double sum_squares, double clip, bool narrowed) {
          {t.input(gradient), t.input(rates), t.input(constant({DType::f64, 1, 1}, sum_squares))},
          {t.updated(master, w, tolerance), t.updated(mean, m, tolerance),
           t.updated(variance, v, tolerance),
-          narrowed ? t.updated(stale, skipped ? stale : Values{stale, w.data}, tolerance)
-                   : Operand{}},
+          narrowed ? t.updated(stale, Values{stale, w.data}, Trial::kClose) : Operand{}},
          {{"beta1", kBeta1},
           {"beta2", kBeta2},
           {"eps", kAdamEps},

@@ -7,7 +7,6 @@
 #include "core/packing.h"
 #include "core/random.h"
 #include "fixture.h"
-#include "program/verifier/order.h"
 
 namespace sennit::test {
 namespace {
@@ -27,38 +26,6 @@ std::int64_t state_bytes(const Program& program) {
     if (buffer.role < Role::fixture) bytes += buffer.bytes;
   }
   return bytes;
-}
-
-/// Asks what may run at the same time, in an iteration that follows another.
-class Overlaps {
- public:
-  explicit Overlaps(const Program& program) : program_(program), order_(program) {}
-
-  bool beside(int a, int b) const {
-    const auto length = static_cast<int>(program_.instructions.size());
-    return !order_.precedes(length + a, length + b) && !order_.precedes(length + b, length + a);
-  }
-
-  /// How many of the instructions that pass may run beside this one.
-  int count(int index, const Filter& filter) const {
-    const std::vector<int> others = select(program_, filter);
-    return static_cast<int>(std::count_if(others.begin(), others.end(),
-                                          [&](int other) { return beside(index, other); }));
-  }
-
- private:
-  const Program& program_;
-  verifier::Order order_;
-};
-
-/// The products of one routine: a layer's F has four, and its B eight.
-Filter products_of(const Origin& call) {
-  return [call](const Instruction& it) {
-    const auto* launch = std::get_if<Launch>(&it.action);
-    return launch != nullptr && launch->kernel.starts_with("linear") &&
-           it.origin.block == call.block && it.origin.micro_batch == call.micro_batch &&
-           it.origin.phase == call.phase;
-  };
 }
 
 std::string refusal_of(const Job& job, const std::function<void(Config&)>& change = {},

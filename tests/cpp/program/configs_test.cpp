@@ -26,8 +26,11 @@ Model model_of(const Config& config) {
 }
 
 TEST_CASE("the shipped configs are their models, and fit the GPUs that they name") {
-  const auto [name, ranks, billions] = GENERATE(table<std::string, int, double>(
-      {{"llama3-8b", 64, 8.03}, {"llama3-70b", 512, 70.55}, {"gpt3-175b", 1024, 174.6}}));
+  const auto [name, ranks, billions] =
+      GENERATE(table<std::string, int, double>({{"llama3-8b", 64, 8.03},
+                                                {"llama3-70b", 512, 70.55},
+                                                {"llama3-70b-offload", 8, 70.55},
+                                                {"gpt3-175b", 1024, 174.6}}));
   CAPTURE(name);
   ::setenv("DATA", "/data", 1);
   const Config config = load_config(fmt::format("{}/{}.yaml", SENNIT_CONFIGS, name), {});

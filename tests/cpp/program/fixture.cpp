@@ -1,13 +1,28 @@
 #include "fixture.h"
 
+#include "core/arithmetic.h"
+#include "program/passes/passes.h"
+#include "program/verifier/verifier.h"
+
 namespace sennit::test {
+namespace {
+
+Layout layout_of(const Job& job, const Model& model) {
+  Layout layout = resolve_layout(model, job.config(), job.ranks(), job.target, job.table);
+  layout.tiers.first_spilled = job.first_spilled;
+  layout.tiers.tile_bytes = 2 * kDirectAlignment;  // so that a tiny model has several tiles
+  return layout;
+}
+
+}  // namespace
 
 Config Job::config() const {
   return {.data = {.seq_len = seq_len},
           .train = {.global_batch = data * micro_batch * micro_batches,
                     .micro_batch = micro_batch,
                     .recompute = recompute},
-          .parallel = parallel};
+          .parallel = parallel,
+          .offload = offload};
 }
 
 Model Job::model() const {
@@ -17,9 +32,7 @@ Model Job::model() const {
 }
 
 Compiled::Compiled(Job job_)
-    : job(std::move(job_)),
-      model(job.model()),
-      layout(resolve_layout(model, job.config(), job.ranks(), job.target, job.table)) {}
+    : job(std::move(job_)), model(job.model()), layout(layout_of(job, model)) {}
 
 const Compiler& Compiled::column(int data, int tensor) {
   return columns_
@@ -64,6 +77,45 @@ std::vector<int> select(const Program& program, const Filter& filter) {
     if (filter(program.instructions[index])) found.push_back(index);
   }
   return found;
+}
+
+Filter products_of(const Origin& call) {
+  return [call](const Instruction& it) {
+    const auto* launch = std::get_if<Launch>(&it.action);
+    return launch != nullptr && launch->kernel.starts_with("linear") &&
+           it.origin.block == call.block && it.origin.micro_batch == call.micro_batch &&
+           it.origin.phase == call.phase;
+  };
+}
+
+Program without(Program program, int index) {
+  program.instructions.erase(program.instructions.begin() + index);
+  if (index <= program.result) --program.result;
+  passes::derive_waits(program);
+  return program;
+}
+
+Program doubling(Program program, int index) {
+  const Instruction twin = program.instructions[index];
+  program.instructions.insert(program.instructions.begin() + index, twin);
+  if (index <= program.result) ++program.result;
+  passes::derive_waits(program);
+  return program;
+}
+
+Program swapping(Program program, int first, int second) {
+  std::swap(program.instructions[first], program.instructions[second]);
+  passes::derive_waits(program);
+  return program;
+}
+
+std::string fault_of(Compiled& compiled, const Program& program) {
+  try {
+    verify_rank(compiled.compiler_of(program.rank), program);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
 }
 
 }  // namespace sennit::test

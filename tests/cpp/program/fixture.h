@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <string>
@@ -7,6 +8,7 @@
 
 #include "models.h"
 #include "program/compiler.h"
+#include "program/verifier/order.h"
 
 namespace sennit::test {
 
@@ -17,6 +19,8 @@ struct Job {
   std::vector<std::string> frozen;
   ParallelConfig parallel{.zero = 0};
   int data = 1;
+  OffloadConfig offload;
+  int first_spilled = Tiers{}.first_spilled;
   int seq_len = 8, micro_batch = 1, micro_batches = 2;
   Recompute recompute = Recompute::none;
   Target target;
@@ -54,5 +58,37 @@ Filter kernel(std::string_view name);
 Filter transfer(const Program& program, Transfer kind, std::string_view channel);
 /// The indices of the instructions that pass.
 std::vector<int> select(const Program& program, const Filter& filter);
+/// The products of one routine: a layer's F has four, and its B eight.
+Filter products_of(const Origin& call);
+
+/// Asks what may run at the same time, in an iteration that follows another.
+class Overlaps {
+ public:
+  explicit Overlaps(const Program& program) : program_(program), order_(program) {}
+
+  bool beside(int a, int b) const {
+    const auto length = static_cast<int>(program_.instructions.size());
+    return !order_.precedes(length + a, length + b) && !order_.precedes(length + b, length + a);
+  }
+
+  /// How many of the instructions that pass may run beside this one.
+  int count(int index, const Filter& filter) const {
+    const std::vector<int> others = select(program_, filter);
+    return static_cast<int>(std::count_if(others.begin(), others.end(),
+                                          [&](int other) { return beside(index, other); }));
+  }
+
+ private:
+  const Program& program_;
+  verifier::Order order_;
+};
+
+/// The waits are derived again, so that the damage is all that is wrong.
+Program without(Program program, int index);
+Program doubling(Program program, int index);
+Program swapping(Program program, int first, int second);
+
+/// What the verifier says of the program: nothing, if it is sound.
+std::string fault_of(Compiled& compiled, const Program& program);
 
 }  // namespace sennit::test

@@ -168,6 +168,13 @@ std::int64_t smallest_window(const Job& job) {
   return *std::max_element(sizes.begin(), sizes.end()) * size_of(job.target.dtype);
 }
 
+void choose_offload(Dice& dice, Job& job) {
+  const auto tier = [&] { return dice.among({Offload::none, Offload::cpu, Offload::nvme}); };
+  job.offload = {tier(), tier(), tier()};
+  job.offload.device_share = dice.among({0.0, 0.0, 0.3, 1.0});
+  job.first_spilled = dice.between(0, 8);
+}
+
 Job random_job(Dice& dice, bool tangled) {
   Job job;
   ParallelConfig& parallel = job.parallel;
@@ -202,6 +209,7 @@ Job random_job(Dice& dice, bool tangled) {
   if (parallel.zero >= 2 && dice.one_in(2)) {
     parallel.window = smallest_window(job) * dice.among({2, 3, 4, 7}) / 2;
   }
+  if (dice.one_in(3)) choose_offload(dice, job);
   return job;
 }
 

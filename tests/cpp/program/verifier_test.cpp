@@ -23,39 +23,7 @@ Job busy_job(int zero = 3) {
           .data = 4};
 }
 
-/// The waits are derived again, so that the damage is all that is wrong.
-Program without(Program program, int index) {
-  program.instructions.erase(program.instructions.begin() + index);
-  if (index <= program.result) --program.result;
-  passes::derive_waits(program);
-  return program;
-}
-
-Program doubling(Program program, int index) {
-  const Instruction twin = program.instructions[index];
-  program.instructions.insert(program.instructions.begin() + index, twin);
-  if (index <= program.result) ++program.result;
-  passes::derive_waits(program);
-  return program;
-}
-
-Program swapping(Program program, int first, int second) {
-  std::swap(program.instructions[first], program.instructions[second]);
-  passes::derive_waits(program);
-  return program;
-}
-
-/// What the verifier says of the program: nothing, if it is sound.
-std::string fault_of(Compiled& compiled, const Program& program) {
-  try {
-    verify_rank(compiled.compiler_of(program.rank), program);
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return {};
-}
-
-std::string fault_of(const std::vector<Program>& programs) {
+std::string fault_among(const std::vector<Program>& programs) {
   return message_of<Error>([&] { verify_transfers(programs); });
 }
 
@@ -307,7 +275,7 @@ TEST_CASE("transfers that do not match are caught") {
     program = swapping(program, all[1], all[2]);
     channel = "shards";
   }
-  CHECK_THAT(fault_of(programs), mentions("transfers on '" + channel + "' do not match"));
+  CHECK_THAT(fault_among(programs), mentions("transfers on '" + channel + "' do not match"));
 }
 
 TEST_CASE("a deadlock is reported with the instruction at which each rank stands") {
@@ -320,9 +288,9 @@ TEST_CASE("a deadlock is reported with the instruction at which each rank stands
   REQUIRE(send < receive);
   std::swap(first.instructions[send], first.instructions[receive]);
   const int unmet = some(second, transfer(second, Transfer::receive, "")).back();
-  CHECK_THAT(fault_of(programs), mentions("deadlock") &&
-                                     mentions("rank 0 stands at " + first.describe(send)) &&
-                                     mentions("rank 1 stands at " + second.describe(unmet)));
+  CHECK_THAT(fault_among(programs), mentions("deadlock") &&
+                                        mentions("rank 0 stands at " + first.describe(send)) &&
+                                        mentions("rank 1 stands at " + second.describe(unmet)));
 }
 
 }  // namespace sennit::test

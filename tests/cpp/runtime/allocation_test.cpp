@@ -53,15 +53,17 @@ void write_tokens(const std::string& prefix, std::int32_t count) {
 TEST_CASE("a step allocates nothing") {
   const test::Family family = GENERATE(test::Family::gpt2, test::Family::llama);
   const std::string setting =
-      GENERATE("train.recompute=full", "run.precision=bf16", "parallel.schedule=zero-bubble-v");
+      GENERATE("train.recompute=full", "run.precision=bf16", "parallel.schedule=zero-bubble-v",
+               "offload.optimizer=nvme", "offload.parameters=nvme", "offload.activations=nvme");
   CAPTURE(family, setting);
   const testing::Scratch scratch;
   write_tokens(scratch / "tokens", 200);
   const Config config = load_config(
-      std::nullopt, {"run.dir=" + scratch / "run", "run.device=cpu", "run.threads=1",
-                     "data.train=" + scratch / "tokens", "data.validation=" + scratch / "tokens",
-                     "data.seq_len=16", "train.steps=9", "train.global_batch=4",
-                     "train.micro_batch=2", "train.eval_every=1", "checkpoint.every=0", setting});
+      std::nullopt,
+      {"run.dir=" + scratch / "run", "run.device=cpu", "run.threads=1",
+       "data.train=" + scratch / "tokens", "data.validation=" + scratch / "tokens",
+       "data.seq_len=16", "train.steps=9", "train.global_batch=4", "train.micro_batch=2",
+       "train.eval_every=1", "checkpoint.every=0", "offload.dir=" + scratch / "swap", setting});
 
   const std::int64_t at_first = allocations;
   Trainer trainer(solitary_world(), config, test::make_model({.family = family, .dropout = 0.1}),

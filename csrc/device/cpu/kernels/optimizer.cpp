@@ -50,7 +50,13 @@ Work adamw_from(Binding& call) {
   const auto weight_decay = call.attribute<double>("weight_decay");
   const auto lr_scale = call.attribute<double>("lr_scale"), clip = call.attribute<double>("clip");
   return [=](const Context& context) {
-    if (!std::isfinite(*sum_squares.data)) return;
+    if (!std::isfinite(*sum_squares.data)) {
+      // The step is skipped, but `weights` may be a staging buffer that has yet to be filled.
+      if (!weights) return;
+      return for_elements(context.team, like(master), [=](int64_t row, auto at) SENNIT_INLINE {
+        at.set(weights[row], at.get(master[row]));
+      });
+    }
     const double norm = std::sqrt(*sum_squares.data), rate = rates.data[0] * lr_scale;
     const auto scale = static_cast<float>(clip == 0 ? 1 : std::min(1.0, clip / (norm + 1e-6)));
     const auto decay = static_cast<float>(1 - rate * weight_decay);

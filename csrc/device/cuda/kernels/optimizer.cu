@@ -55,7 +55,11 @@ Work adamw_from(Binding& call) {
   const auto weight_decay = call.attribute<float>("weight_decay");
   const auto lr_scale = call.attribute<float>("lr_scale"), clip = call.attribute<float>("clip");
   return for_packs(Packs<N>(master), [=] __device__(Pack<N> at) {
-    if (!std::isfinite(*sum_squares)) return;
+    if (!std::isfinite(*sum_squares)) {
+      // The step is skipped, but `weights` may be a staging buffer that has yet to be filled.
+      if (weights) at.set(weights, at.get(master));
+      return;
+    }
     // Many GPUs are slow in fp64, so the root is taken in fp32, in a range that it cannot leave.
     const bool huge = *sum_squares > 0x1p100;
     const float norm = huge ? sqrtf(static_cast<float>(*sum_squares * 0x1p-100)) * 0x1p50F

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+
+#include "program/compiler.h"
+
+namespace sennit {
+
+/// The compiler's layout, with the gradients of as few groups on NVMe as make the rank's program
+/// fit, or of all if none does. Ranks may differ in this, as it changes no transfer among them.
+Layout spill_gradients(const Compiler& compiler, int pipeline_rank,
+                       const std::function<bool(const Program&)>& fits);
+
+}  // namespace sennit
