@@ -26,6 +26,7 @@ class Measurement:
     planned: str = ""
     """The fullest rank's arena, from the start-up summary."""
     stall_seconds: float = 0
+    losses: tuple[float, ...] = ()
 
 
 def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
@@ -36,10 +37,12 @@ def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
     prefix.with_suffix(".idx").write_bytes(index)
 
 
-def measure(w: Workload, ranks: int, overrides: list[str], steps: int = 4) -> Measurement:
+def measure(
+    w: Workload, ranks: int, overrides: list[str], steps: int = 4, tokens_below: int | None = None
+) -> Measurement:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_random_tokens(folder / "tokens", w.vocab, 64 * w.batch * w.seq)
+        write_random_tokens(folder / "tokens", tokens_below or w.vocab, 64 * w.batch * w.seq)
         keys = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
         config = {
             "run": {"dir": str(folder / "run"), "device": "cpu"},
@@ -57,13 +60,14 @@ def measure(w: Workload, ranks: int, overrides: list[str], steps: int = 4) -> Me
         said = (folder / "output").read_text()
         if job.returncode:
             sys.exit(f"the run failed:\n{said}")
-        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
+        lines = list(map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()))
     rate, stall = (
-        statistics.median(json.loads(line)[key] for line in lines)
+        statistics.median(line[key] for line in lines[WARM_UP_STEPS:])
         for key in ("tokens_per_second", "checkpoint_stall_seconds")
     )
+    losses = tuple(line["loss"] for line in lines)
     planned = re.search(r"^memory +(\S+ \S+)", said, re.MULTILINE)
-    return Measurement(rate, usage.ru_maxrss / 1024, planned[1] if planned else "", stall)
+    return Measurement(rate, usage.ru_maxrss / 1024, planned[1] if planned else "", stall, losses)
 
 
 def run_peer(python: str, workload: str, ranks: int, *options: str) -> dict[str, float]:
