@@ -63,8 +63,10 @@ std::vector<View> views_of(const Shapes& shapes, std::int64_t row_padding) {
 CompiledBlock compile(const Signature& block, const BlockOptions& options) {
   const bool training = options.purpose == Purpose::train;
   const bool has_loss = block.is_last && options.purpose != Purpose::sample;
-  const ShardingOptions sharding{options.tensor, options.dtype, options.seq_len,
-                                 std::int64_t{options.micro_batch} * options.seq_len, training};
+  const ShardingOptions sharding{
+      options.tensor,  options.dtype,
+      options.seq_len, std::int64_t{options.micro_batch} * options.seq_len,
+      training,        options.document_mask};
   CompiledBlock compiled{.passes_gradient = training && block.passes_gradient};
 
   Graph traced = block.graph;

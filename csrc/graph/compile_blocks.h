@@ -23,6 +23,9 @@ struct BlockOptions {
   TensorAxis tensor;
   DType dtype = DType::f32;
   int seq_len = 0, micro_batch = 0;
+  /// Whether attention stops where the batch's positions restart: a token at position p sees at
+  /// most the p before it.
+  bool document_mask = false;
   Keep keep = Keep::all;
   bool split_backward = false;
   std::int64_t row_padding = 0;

@@ -15,6 +15,7 @@ struct ShardingOptions {
   int seq_len = 0;
   std::int64_t tokens = 0;  ///< in a micro-batch
   bool training = true;     ///< otherwise there is no dropout
+  bool document_mask = false;
 };
 
 struct Placed {

@@ -15,6 +15,7 @@ CompiledBlocks compile_for(const Model& model, const Layout& layout, Purpose pur
                                 .dtype = layout.target.dtype,
                                 .seq_len = layout.seq_len,
                                 .micro_batch = layout.micro_batch,
+                                .document_mask = layout.document_mask,
                                 .keep = layout.keep,
                                 .split_backward = layout.schedule.splits_backward,
                                 .row_padding = layout.target.row_padding,

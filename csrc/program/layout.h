@@ -44,6 +44,7 @@ struct Layout {
   Mesh mesh;
   bool sequence = false;
   int seq_len = 0, micro_batch = 0;
+  bool document_mask = false;  ///< attention stops where the batch's positions restart
   Keep keep = Keep::all;
   Schedule schedule;
   std::vector<int> stage_layers;

@@ -106,6 +106,7 @@ inline ValueId attend(Tracer& t, const ModelShape& shape, ValueId x) {
   const ValueId mixed = t.apply(ops::attention, qkv,
                                 {{"head_dim", shape.head_dim},
                                  {"scale", 0.25},
+                                 {"window", 0},
                                  {"rate", shape.dropout},
                                  {"site", t.next_site()}});
   return t.linear("o", mixed, shape.hidden, Split{Axis::columns, shape.heads}, gpt2);

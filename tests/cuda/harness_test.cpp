@@ -39,6 +39,9 @@ TEST_CASE("the description says why cuDNN does not take attention") {
   };
   CHECK_THAT(description({1, 8, 1, 1, 8, DType::f32}), mentions("none in fp32"));
   CHECK_THAT(description({1, 8, 1, 1, 8, DType::bf16, 0.1}), mentions("dropout"));
+  CHECK_THAT(description({1, 8, 1, 1, 8, DType::bf16, 0, 7}), mentions("the window slides"));
+  CHECK_THAT(description({1, 8, 1, 1, 8, DType::bf16, 0, 8}), mentions("attention by cuDNN"));
+  CHECK_THAT(description({1, 8, 1, 1, 8, DType::bf16, 0, 0, true}), mentions("documents"));
   CHECK_THAT(description({1, 8, 1, 1, 12}), mentions("multiple of 8"));
   CHECK_THAT(description({2, 1, 1, 1, 8}), mentions("more than one token"));
   CHECK_THAT(description({1, 64, 1, 1, 8}), mentions("odd multiple of 64"));

@@ -58,6 +58,8 @@ struct Heads {
   int64_t sequences, length, queries, keys, dim;
   DType dtype = DType::bf16;
   double rate = 0;
+  int64_t window = 0;
+  bool has_documents = false;
 };
 
 /// cuDNN rounds weights and their gradients to bf16. This is two of its steps at the largest value.
@@ -81,18 +83,16 @@ struct AttentionCase {
     const auto in = split(rig.upload(qkv));
     const Tensor o = rig.zeros(dout), gradients = rig.zeros(qkv),
                  key = rig.zeros({DType::i32, 1, 2});
+    const Tensor positions = heads.has_documents ? rig.zeros({DType::i32, qkv.rows, 1}) : Tensor{};
     const Tensor padded = rig.zeros({DType::f32, qkv.rows, 16});
     const Tensor statistics = columns(padded, 0, heads.queries);
-    const Attributes attributes{{"seq_len", heads.length},
-                                {"head_dim", heads.dim},
-                                {"scale", 1 / std::sqrt(heads.dim)},
-                                {"rate", heads.rate},
-                                {"site", 0},
-                                {"first_row", 0},
-                                {"first_head", 0}};
-    rig.run({"attention", {in[0], in[1], in[2], key}, {o, statistics}, attributes});
+    const Attributes attributes{
+        {"seq_len", heads.length}, {"head_dim", heads.dim}, {"scale", 1 / std::sqrt(heads.dim)},
+        {"window", heads.window},  {"rate", heads.rate},    {"site", 0},
+        {"first_row", 0},          {"first_head", 0}};
+    rig.run({"attention", {in[0], in[1], in[2], key, positions}, {o, statistics}, attributes});
     rig.run({"attention_backward",
-             {rig.upload(dout), in[0], in[1], in[2], o, statistics, key},
+             {rig.upload(dout), in[0], in[1], in[2], o, statistics, key, positions},
              split(gradients),
              attributes});
     return {rig.download(o), rig.download(padded), rig.download(gradients)};

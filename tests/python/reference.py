@@ -84,7 +84,7 @@ class Ops:
         turned = (halves[:, :, 0] + 1j * halves[:, :, 1]) * np.exp(1j * angles)
         return np.stack([turned.real, turned.imag], 2).reshape(x.shape)
 
-    def attention(self, q, k, v, head_dim, dropout=0):
+    def attention(self, q, k, v, head_dim, dropout=0, window=0):
         length, heads, key = self._seq_len, q.shape[1] // head_dim, self._next_site()
 
         def by_head(x):
@@ -92,7 +92,8 @@ class Ops:
             return np.repeat(x, heads // x.shape[1], axis=1)
 
         scores = by_head(q) @ by_head(k).swapaxes(2, 3) / np.sqrt(head_dim)
-        shares = np.exp(log_softmax(np.where(np.tri(length, dtype=bool), scores, -np.inf)))
+        seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(window or length), dtype=bool)
+        shares = np.exp(log_softmax(np.where(seen, scores, -np.inf)))
         if dropout and key is not None:
             rows = fold(fold(key, np.arange(heads))[:, None], self._rows.reshape(-1, 1, length))
             shares = shares * _kept(rows, length, dropout)

@@ -116,6 +116,7 @@ LAYERS = {
     "attention": lambda f, x: attend(f, 3 * x, "a", 3, 3, 5),
     "grouped attention with dropout": lambda f, x: attend(f, 3 * x, "a", 6, 2, 6, 0.3, bias=True),
     "attention to itself": lambda f, x: f.attention(x, x, x, WIDTH),
+    "attention in a window": lambda f, x: f.attention(x, f.tanh(x), x, WIDTH, 0.2, window=3),
     "positions": lambda f, x: x * f.embedding(f.positions(), f.weight("p", 40, WIDTH)),
     "arithmetic": lambda f, x: (1 - x) ** 3 / 4 - (-x) * (2 + x) - 0.5 + x**1 + x**4,
     "numpy's numbers": lambda f, x: np.float32(2) * x + np.int64(1) - x / np.float64(3),

@@ -12,10 +12,12 @@ bool is_aligned(const FusedAttention::Call& call) {
 
 }  // namespace
 
-/// What cuDNN cannot do, and what it would take but get wrong.
+/// What cuDNN cannot do, what our graphs do not ask of it, and what it would take but get wrong.
 std::string FusedAttention::objection_to(const Call& call) const {
   if (call.dtype != DType::bf16) return "cuDNN has none in fp32";
   if (call.drops) return "cuDNN's dropout depends on the layout";
+  if (call.has_documents) return "documents are masked";
+  if (call.has_window) return "the window slides";
   if (deterministic_) return "run.deterministic is set";
   if (call.shape.dim % 8 != 0) return "cuDNN needs a head size that is a multiple of 8";
   if (call.shape.length == 1) return "cuDNN needs more than one token";

@@ -17,7 +17,7 @@ class FusedAttention {
   struct Call {
     AttentionShape shape;
     DType dtype = DType::f32;
-    bool drops = false;
+    bool drops = false, has_documents = false, has_window = false;
     std::vector<void*> matrices;  ///< in the order of the shape's strides
     Matrix<float> statistics;
   };

@@ -29,7 +29,7 @@ Shapes attention_shape(const Shapes& in, const Attributes& a) {
   const std::int64_t head_dim = a.get("head_dim");
   require_heads(q, head_dim);
   require_heads(k, head_dim);
-  require(k == v && k.rows == q.rows && (in.size() == 4 || q.rows == kTokens),
+  require(k == v && k.rows == q.rows && (in.size() > 3 || q.rows == kTokens),
           "the queries {}, keys {} and values {} do not match", to_string(q), to_string(k),
           to_string(v));
   require(q.cols % k.cols == 0, "{} heads cannot be grouped over {} KV heads", q.cols / head_dim,
@@ -50,7 +50,9 @@ void shard_attention(Sharder& s) {
   const Placement q = by_heads(heads), kv = by_heads(kv_heads);
   const double rate = s.options.training ? s.attributes().get<double>("rate") : 0;
   const ValueId key = rate > 0 ? s.graph.read(BatchField::dropout_key) : kNone;
-  s.emit({s.input(0, q), s.input(1, kv), s.input(2, kv), key}, q,
+  const ValueId positions =
+      s.options.document_mask ? s.graph.read(BatchField::positions, s.options.tokens) : kNone;
+  s.emit({s.input(0, q), s.input(1, kv), s.input(2, kv), key, positions}, q,
          s.attributes()
              .with("rate", rate)
              .with("seq_len", s.options.seq_len)
@@ -58,9 +60,11 @@ void shard_attention(Sharder& s) {
              .with("first_head", heads / tensor.size * tensor.rank));
 }
 
-/// Two products, over the causal half of the scores.
+/// Two products, over the band of the scores that the window leaves. Documents may leave less.
 double attention_flops(const Shapes& in, const Attributes& a) {
-  return 2.0 * static_cast<double>(in[0].size()) * a.get<double>("seq_len");
+  const auto length = a.get<double>("seq_len"), window = a.get<double>("window");
+  const double band = window == 0 ? length : std::min(window, length);
+  return 2.0 * static_cast<double>(in[0].size()) * band * (2 - band / length);
 }
 
 const Op attention_backward = {
@@ -72,8 +76,9 @@ const Op attention_backward = {
 };
 
 void attention_gradient(Backward& b) {
-  const auto d = b.graph.add(
-      attention_backward, {b.dy(), b.x(0), b.x(1), b.x(2), b.y(0), b.y(1), b.x(3)}, b.attributes());
+  const auto d =
+      b.graph.add(attention_backward,
+                  {b.dy(), b.x(0), b.x(1), b.x(2), b.y(0), b.y(1), b.x(3), b.x(4)}, b.attributes());
   for (int i = 0; i < 3; ++i) b.give(i, d[i]);
 }
 
@@ -91,7 +96,7 @@ const Op rotary = {
     .overwrites = 0,
 };
 
-/// Authors give no key; sharding adds it.
+/// Authors give no key and no positions; sharding adds them.
 const Op attention = {.name = "attention",
                       .shape = attention_shape,
                       .shard = shard_attention,

@@ -67,13 +67,22 @@ def rotary(x: Tensor, head_dim: int, theta: float = 10000) -> Tensor:
     return apply("rotary", x, positions(), turns, inverse=False)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, dropout: float = 0) -> Tensor:
-    """Causal attention. Heads lie side by side, and k and v may have fewer than q."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, dropout: float = 0, *, window: int = 0
+) -> Tensor:
+    """Causal attention. Heads lie side by side, and k and v may have fewer than q.
+
+    A token sees the last `window` tokens, itself included, or with 0 all of its sequence.
+    """
+    if not isinstance(window, int | np.integer) or not 0 <= window < 2**31:
+        refuse(f"a window is a number of tokens, or 0 for none, not {window!r}")
     if head_dim < 1:
         refuse(f"head_dim has to be positive, not {head_dim}")
     _check_rate(dropout)
     site, scale = recorder().random_site(), head_dim**-0.5
-    return apply("attention", q, k, v, head_dim=head_dim, scale=scale, rate=dropout, site=site)
+    return apply(
+        "attention", q, k, v, head_dim=head_dim, scale=scale, window=window, rate=dropout, site=site
+    )
 
 
 def _check_rate(rate: float) -> None:

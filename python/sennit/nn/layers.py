@@ -80,11 +80,13 @@ class Attention(Module):
         out_bias: bool = False,
         out_init_scale: float = 1,
         dropout: float = 0,
+        window: int = 0,
     ) -> None:
         if heads < 1 or (head_dim is None and hidden % heads):
             refuse(f"{hidden} features are not {heads} whole heads; give head_dim")
         self.head_dim = head_dim or hidden // heads
-        self.rotary, self.rope_theta, self.dropout = rotary, rope_theta, dropout
+        self.rotary, self.rope_theta = rotary, rope_theta
+        self.dropout, self.window = dropout, window
         self.q, self.k, self.v = (
             Linear(hidden, n * self.head_dim, bias=qkv_bias, split="column", heads=n)
             for n in (heads, kv_heads or heads, kv_heads or heads)
@@ -98,4 +100,5 @@ class Attention(Module):
         q, k, v = self.q(x), self.k(x), self.v(x)
         if self.rotary:
             q, k = (functions.rotary(each, self.head_dim, self.rope_theta) for each in (q, k))
-        return self.out(functions.attention(q, k, v, self.head_dim, self.dropout))
+        mixed = functions.attention(q, k, v, self.head_dim, self.dropout, window=self.window)
+        return self.out(mixed)

@@ -72,6 +72,19 @@ TEST_CASE("a linear layer may have no outputs, as an empty slice of a vocabulary
 struct Attention {
   int64_t sequences, length, heads, kv_heads, dim;
   double rate = 0, deviation = 1;
+  int64_t window = 0;
+  std::vector<int64_t> documents = {};  ///< their lengths, over and over, through all sequences
+
+  int64_t position(int64_t row) const {
+    if (documents.empty()) return row % length;
+    for (std::size_t i = 0;; row -= documents[i++ % documents.size()]) {
+      if (row < documents[i % documents.size()]) return row;
+    }
+  }
+  /// The keys that a row sees, its own included.
+  int64_t seen(int64_t row) const {
+    return std::min({row % length + 1, position(row) + 1, window == 0 ? length : window});
+  }
 };
 
 constexpr int64_t kSite = 3, kFirstRow = 640, kFirstHead = 2;
@@ -86,12 +99,13 @@ struct AttentionReference {
     };
     for (int64_t r = 0; r < q.rows; ++r) {
       for (int64_t h = 0; h < a.heads; ++h) {
-        const int64_t seen = r % a.length + 1, start = r + 1 - seen;
+        const int64_t seen = a.seen(r), start = r + 1 - seen;
         const int64_t col = h * a.dim, kv_col = h / (a.heads / a.kv_heads) * a.dim;
         const auto key =
             random::fold(random::fold(random::fold(kKey, kSite), kFirstHead + h), kFirstRow + r);
         const auto mask = [&](int64_t j) {
-          return random::mask_bits(key, j) < random::drop_threshold(a.rate) ? 0 : 1 / (1 - a.rate);
+          const auto bits = random::mask_bits(key, start % a.length + j);
+          return bits < random::drop_threshold(a.rate) ? 0 : 1 / (1 - a.rate);
         };
         std::vector<double> p(seen);
         for (int64_t j = 0; j < seen; ++j) {
@@ -122,7 +136,7 @@ using Poison = std::function<void(Values& q, Values& k, Values& v, Values& dout)
 
 void check_attention(const Attention& a, const Poison& poison = {}) {
   INFO(a.sequences << " x " << a.length << ", " << a.heads << "/" << a.kv_heads << " heads of "
-                   << a.dim << ", rate " << a.rate);
+                   << a.dim << ", rate " << a.rate << ", window " << a.window);
   for (const DType dtype : {DType::f32, DType::bf16}) {
     const int64_t rows = a.sequences * a.length;
     Values q = noise({dtype, rows, a.heads * a.dim}, a.deviation), dout = noise(q);
@@ -130,20 +144,23 @@ void check_attention(const Attention& a, const Poison& poison = {}) {
     if (poison) poison(q, k, v, dout);
     const double scale = 1 / std::sqrt(a.dim);
     const AttentionReference want(a, q, k, v, dout, scale);
-    const Attributes attributes{{"seq_len", a.length},     {"head_dim", a.dim},
-                                {"scale", scale},          {"rate", a.rate},
-                                {"site", kSite},           {"first_row", kFirstRow},
-                                {"first_head", kFirstHead}};
+    const Attributes attributes{
+        {"seq_len", a.length},      {"head_dim", a.dim}, {"scale", scale},
+        {"rate", a.rate},           {"site", kSite},     {"first_row", kFirstRow},
+        {"first_head", kFirstHead}, {"window", a.window}};
     // A score's rounding error grows with its size, and a weight's relative error is just that.
     const double tolerance = Trial::kClose * a.deviation;
     Trial t;
     const Operand in_q = t.input(q), in_k = t.input(k), in_v = t.input(v);
     const Operand key = a.rate > 0 ? t.input(key_words()) : Operand{};
+    const auto position = [&](auto r, auto) { return a.position(r); };
+    const Operand positions =
+        a.documents.empty() ? Operand{} : t.input(tabulate({DType::i32, rows, 1}, position));
     const Operand statistics = t.opaque({DType::f32, rows, a.heads});
-    t.call("attention", {in_q, in_k, in_v, key}, {t.output(want.o, tolerance), statistics},
-           attributes)
+    t.call("attention", {in_q, in_k, in_v, key, positions},
+           {t.output(want.o, tolerance), statistics}, attributes)
         .call("attention_backward",
-              {t.input(dout), in_q, in_k, in_v, t.input(want.o), statistics, key},
+              {t.input(dout), in_q, in_k, in_v, t.input(want.o), statistics, key, positions},
               {t.output(want.dq, tolerance), t.output(want.dk, tolerance),
                t.output(want.dv, tolerance)},
               attributes)
@@ -165,6 +182,27 @@ TEST_CASE("attention at any length, head size and grouping") {
 TEST_CASE("attention drops by the logical position") {
   check_attention({3, 19, 4, 2, 8, 0.3});
   check_attention({1, 141, 2, 1, 16, 0.6});
+}
+
+TEST_CASE("attention sees no further back than its window") {
+  check_attention({2, 17, 4, 2, 8, 0, 1, 2});
+  check_attention({2, 17, 1, 1, 8, 0, 1, 40});
+  check_attention({1, 200, 1, 1, 8, 0, 1, 65});
+  check_attention({3, 131, 2, 1, 4, 0.3, 1, 21});
+}
+
+TEST_CASE("attention stops where a document begins") {
+  check_attention({3, 19, 4, 2, 8, 0, 1, 0, {5, 1, 1, 9}});
+  check_attention({1, 200, 1, 1, 8, 0, 60, 0, {64, 63, 2, 71}});
+  check_attention({3, 131, 2, 1, 4, 0.3, 1, 50, {150, 7, 33}});
+}
+
+TEST_CASE("attention never reads the tiles that its mask hides") {
+  const auto poison = [](Values&, Values&, Values& v, Values& dout) {
+    v(0, 0) = kNan;
+    dout(127, 1) = kNan;
+  };
+  check_attention({1, 128, 1, 1, 2, 0, 1, 0, {64}}, poison);
 }
 
 TEST_CASE("attention takes scores whose exponentials overflow") {

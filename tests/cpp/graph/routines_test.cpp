@@ -96,6 +96,16 @@ TEST_CASE("no layout makes a layer copy, clear or multiply more than it has to")
   CHECK(count(layer, "all_gather") == (tensor.sequence ? 6 : 0));
 }
 
+TEST_CASE("attention reads the positions only where documents are masked") {
+  const bool masked = GENERATE(false, true);
+  const TensorAxis tensor = GENERATE(TensorAxis{}, TensorAxis{2, 1, true});
+  const auto blocks =
+      compile(make_model({.family = Family::gpt2}), {.tensor = tensor, .document_mask = masked});
+  for (const Phase phase : {Phase::forward, Phase::backward}) {
+    CHECK(bytes_of(*blocks[kLayer], phase, Slot::Kind::batch) == (masked ? 64 * 4 : 0));
+  }
+}
+
 TEST_CASE("equal blocks share one compilation") {
   Model model = make_model({.layers = 4, .dropout = 0.1});
   auto blocks = compile(model);
@@ -216,12 +226,14 @@ TEST_CASE("a mistake of sharding names the author's line") {
                        return t.norm("norm", t.linear("k", x, 32, Split{Axis::rows, 2}), false);
                      }),
              mentions("model.py:2: norm on 4 tensor ranks") && mentions("2 heads"));
-  CHECK_THAT(refusal(4,
-                     [](Tracer& t, ValueId x) {
-                       return t.apply(ops::attention, {x, x, x},
-                                      {{"head_dim", 16}, {"scale", 1}, {"rate", 0}, {"site", 0}});
-                     }),
-             mentions("model.py:1: attention on 4 tensor ranks") && mentions("cannot be shared"));
+  CHECK_THAT(
+      refusal(4,
+              [](Tracer& t, ValueId x) {
+                return t.apply(
+                    ops::attention, {x, x, x},
+                    {{"head_dim", 16}, {"scale", 1}, {"window", 0}, {"rate", 0}, {"site", 0}});
+              }),
+      mentions("model.py:1: attention on 4 tensor ranks") && mentions("cannot be shared"));
   CHECK_THAT(
       refusal(
           4,

@@ -9,6 +9,7 @@
 
 #include <utility>
 
+#include "device/attention_reach.h"
 #include "device/cpu/kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -33,8 +34,8 @@ class Scratch {
 /// What the forward and the backward pass share.
 template <class T>
 struct Problem {
-  Problem(const Binding& call, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<std::int32_t> key)
-      : q(q), k(k), v(v), dropout(call, key) {
+  Problem(Binding& call, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<std::int32_t> key)
+      : q(q), k(k), v(v), dropout(call, key), reach(call, q.rows) {
     length = call.attribute("seq_len");
     dim = call.attribute("head_dim");
     call.require(length > 0 && q.rows % length == 0, "whole sequences");
@@ -74,6 +75,7 @@ struct Problem {
 
   Matrix<T> q, k, v;
   Dropout dropout;
+  Reach reach;
   int64_t length, dim, sequences, heads, group, blocks, first_row, first_head;
   int64_t width;  ///< of a head in a tile: whole strips
   float scale;

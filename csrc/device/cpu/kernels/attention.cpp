@@ -39,8 +39,13 @@ class Forward {
       key_low_[i] = key;
       key_high_[i] = key >> 32;
     }
+    for (int64_t i = 0; i < kBlock; ++i) {
+      first_keys_[i] = p_.reach.first_key(sequence_, queries_.begin + i);
+    }
 
-    for (int64_t block = 0; block * kBlock < queries_.end; ++block) attend(p_.block(block), o);
+    for (int64_t block = first_keys_[0] / kBlock; block * kBlock < queries_.end; ++block) {
+      attend(p_.block(block), o);
+    }
 
     const Matrix<T> result = p_.slice(o, sequence_, head_, queries_);
     for (int64_t i = 0; i < result.rows; ++i) {
@@ -54,7 +59,8 @@ class Forward {
     const int64_t kv_head = head_ / p_.group;
     const auto k = as_tile(p_.slice(p_.k, sequence_, kv_head, keys), spare_k_.data);
     const auto v = as_tile(p_.slice(p_.v, sequence_, kv_head, keys), spare_v_.data);
-    for (int64_t strip = 0; strip < queries_.size(); strip += kStrip) {
+    for (int64_t strip = 0; strip < queries_.size() && first_keys_[strip] < keys.end;
+         strip += kStrip) {
       const int64_t count = std::min(kStrip, queries_.size() - strip);
       const int64_t seen = std::min(keys.size(), queries_.begin + strip + count - keys.begin);
       const auto scores = scores_.block(0, 0, seen, kStrip);
@@ -77,12 +83,18 @@ class Forward {
   void soften(const Matrix<float> scores, int64_t query, int64_t first_key) {
     const Floats unit = splat(p_.scale * kLog2E), old_peak = load(peaks_ + query);
     const int64_t lead = queries_.begin + query - first_key;  // later keys are hidden from some
+    const int64_t trail = first_keys_[query + kLanes - 1] - first_key;  // and so are earlier ones
     Floats peak = old_peak;
     for (int64_t j = 0; j < scores.rows; ++j) {
       Floats score = load(scores[j]) * unit;
       if (j > lead) {
         const auto hidden = hn::Iota(kFloats, 0) < splat(static_cast<float>(j - lead));
         score = hn::IfThenElse(hidden, splat(-kInfinity), score);
+      }
+      if (j < trail) {
+        const hn::RebindToSigned<decltype(kWords)> ints;
+        const auto hidden = hn::Set(ints, first_key + j) < hn::LoadU(ints, first_keys_ + query);
+        score = hn::IfThenElse(hn::RebindMask(kFloats, hidden), splat(-kInfinity), score);
       }
       store(scores[j], score);
       peak = hn::Max(peak, score);
@@ -116,6 +128,7 @@ class Forward {
   Matrix<float> spare_k_, spare_v_, q_columns_, outputs_, scores_;
   HWY_ALIGN float peaks_[kBlock] = {}, sums_[kBlock] = {};
   HWY_ALIGN std::uint32_t key_low_[kBlock] = {}, key_high_[kBlock] = {};
+  HWY_ALIGN std::int32_t first_keys_[kBlock] = {};
 };
 
 template <class T>

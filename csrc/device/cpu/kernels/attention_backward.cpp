@@ -52,12 +52,13 @@ class Backward {
     std::fill_n(dq.data, dq.size(), 0.0F);
 
     const bool own_queries = query_blocks.size() > 0, own_keys = key_blocks.size() > 0;
-    if (!own_keys) key_blocks = {0, query_blocks.end};
+    if (!own_keys) key_blocks = {first_key_block(query_blocks.begin), query_blocks.end};
     if (!own_queries) query_blocks = {0, p_.blocks};
     for (int64_t j = key_blocks.begin; j < key_blocks.end; ++j) {
       load_keys(p_.block(j));
       for (int64_t member = 0; member < p_.group; ++member) {
         for (int64_t i = std::max(j, query_blocks.begin); i < query_blocks.end; ++i) {
+          if (first_key_block(i) > j) break;
           const int64_t row = member * queries.size() + i * kBlock - queries.begin;
           visit(kv_head_ * p_.group + member, p_.block(i), own_keys,
                 own_queries ? dq[row] : nullptr);
@@ -71,6 +72,10 @@ class Backward {
   }
 
  private:
+  int64_t first_key_block(int64_t query_block) const {
+    return p_.reach.first_key(sequence_, query_block * kBlock) / kBlock;
+  }
+
   void load_keys(Range keys) {
     keys_ = keys;
     transpose(as_tile(p_.slice(p_.v, sequence_, kv_head_, keys), spare_k_.data), v_columns_);
@@ -125,11 +130,16 @@ class Backward {
       const Floats offset = splat(*statistics[i]), delta = splat(*deltas[i]);
       const random::Key key = dropout ? p_.mask_key(head, first_row + i) : 0;
       const int64_t lead = first_query + i - first_key;  // later keys are hidden
+      const int64_t trail = p_.reach.first_key(sequence_, first_query + i) - first_key;
 #pragma GCC unroll 2
       for (int64_t j = 0; j < kStrip; j += kLanes) {
         Floats weight = exp2_bounded(load(weights[i] + j) * unit - offset);
         if (lead < kStrip) {
           const auto hidden = hn::Iota(kFloats, 0) > splat(static_cast<float>(lead - j));
+          weight = hn::IfThenZeroElse(hidden, weight);
+        }
+        if (trail > 0) {
+          const auto hidden = hn::Iota(kFloats, 0) < splat(static_cast<float>(trail - j));
           weight = hn::IfThenZeroElse(hidden, weight);
         }
         Floats kept = weight, dweight = load(dscores[i] + j);

@@ -1,5 +1,6 @@
-// Causal attention. cuDNN takes the calls that it can; the kernels here take any type, size and
-// dropout, a tile of scores at a time, and are deterministic because each output has one owner.
+// Causal attention. cuDNN takes the calls that it can; the kernels here take any type, size,
+// mask and dropout, a tile of scores at a time, and are deterministic as each output has one owner.
+#include "device/attention_reach.h"
 #include "device/cuda/fused_attention.h"
 #include "device/cuda/kernels/tile.cuh"
 
@@ -42,7 +43,7 @@ struct Strip {
 template <class T>
 struct Problem {
   Problem(Binding& call, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<std::int32_t> key)
-      : q(q), k(k), v(v), mask(call, key) {
+      : q(q), k(k), v(v), mask(call, key), reach(call, q.rows) {
     length = call.attribute<int>("seq_len");
     dim = call.attribute<int>("head_dim");
     call.require(length > 0 && q.rows % length == 0, "whole sequences");
@@ -62,6 +63,8 @@ struct Problem {
   Work bind_fused(Binding& call, Matrix<float> statistics, std::vector<Matrix<T>> rest) const {
     FusedAttention::Call fused{
         {sequences, length, heads, heads / group, dim, scale}, kTypeOf<T>, mask.drops()};
+    fused.has_documents = reach.has_documents();
+    fused.has_window = reach.has_window();
     fused.statistics = statistics;
     rest.insert(rest.begin(), {q, k, v});
     for (const Matrix<T>& matrix : rest) {
@@ -77,6 +80,11 @@ struct Problem {
     const int tile = blockIdx.x / strips, head = tile / tiles;
     return {head / count, head % count, tile % tiles * kTile,
             static_cast<int>(blockIdx.x % strips) * kStrip};
+  }
+
+  /// The start of the first tile of keys of which the queries from `query` on see any.
+  __device__ int first_tile(int sequence, int query) const {
+    return reach.first_key(sequence, query) / kTile * kTile;
   }
 
   /// One head of one sequence, from `position` on.
@@ -97,6 +105,7 @@ struct Problem {
 
   Matrix<T> q, k, v;
   Dropout mask;
+  Reach reach;
   int length, dim, sequences, heads, group, tiles, strips;
   float scale;
   int64_t first_row, first_head;
@@ -110,17 +119,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int query = task.first + patch_row(), kv_head = task.head / p.group;
   Strip sums{};
   float peak[kPatch] = {kLowest, kLowest, kLowest, kLowest}, total[kPatch] = {}, rescale[kPatch];
-  for (int first_key = 0; first_key <= task.first; first_key += kTile) {
+  for (int first_key = p.first_tile(task.sequence, task.first); first_key <= task.first;
+       first_key += kTile) {
     const int key = first_key + patch_col();
     Patch scores{};
     factors.add_dots(scores, p.from(p.q, task.sequence, task.head, task.first),
                      p.from(p.k, task.sequence, kv_head, first_key));
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
+      const int earliest = p.reach.first_key(task.sequence, query + i);
       float highest = peak[i];
 #pragma unroll
       for (int j = 0; j < kPatch; ++j) {
-        scores[i][j] = key + j <= query + i ? scores[i][j] * p.scale : -INFINITY;
+        const bool seen = earliest <= key + j && key + j <= query + i;
+        scores[i][j] = seen ? scores[i][j] * p.scale : -INFINITY;
         highest = fmaxf(highest, scores[i][j]);
       }
       highest = join_lanes<kLanesInRow>(highest, Larger{});
@@ -207,6 +219,7 @@ __device__ Recomputed recompute(Factors& factors, const Problem<T>& p, const Gra
     const float offset = exists ? p.of_query(g.statistics, sequence, head, query) : 0;
     const float delta = exists ? p.of_query(g.deltas, sequence, head, query) : 0;
     const random::Key mask_key = p.mask_key(sequence, head, query);
+    const int earliest = p.reach.first_key(sequence, query);
 #pragma unroll
     for (int b = 0; b < kPatch; ++b) {
       const int key = first_key + (kByKey ? patch_row() : patch_col()) + b;
@@ -214,7 +227,7 @@ __device__ Recomputed recompute(Factors& factors, const Problem<T>& p, const Gra
       float& slope = kByKey ? tile.slopes[b][a] : tile.slopes[a][b];
       const float probability = expf(weight * p.scale - offset);
       const float kept = p.mask.factor(mask_key, key);
-      const bool seen = exists && key <= query;
+      const bool seen = exists && earliest <= key && key <= query;
       weight = seen ? probability * kept : 0;
       slope = seen ? p.scale * probability * (slope * kept - delta) : 0;
     }
@@ -227,7 +240,7 @@ __global__ void __launch_bounds__(kThreads, 1) query_gradients(Problem<T> p, Gra
   __shared__ Factors factors;
   const Task task = p.task(p.heads);
   Strip dq{};
-  for (int key = 0; key <= task.first; key += kTile) {
+  for (int key = p.first_tile(task.sequence, task.first); key <= task.first; key += kTile) {
     const auto tile = recompute<false>(factors, p, g, task.sequence, task.head, task.first, key);
     dq.add(factors, tile.slopes, p.from(p.k, task.sequence, task.head / p.group, key), task.col);
   }
@@ -241,6 +254,7 @@ __global__ void __launch_bounds__(kThreads, 1) key_gradients(Problem<T> p, Gradi
   Strip dk{}, dv{};
   for (int head = task.head * p.group; head < (task.head + 1) * p.group; ++head) {
     for (int query = task.first; query < p.length; query += kTile) {
+      if (p.first_tile(task.sequence, query) > task.first) break;
       const auto tile = recompute<true>(factors, p, g, task.sequence, head, query, task.first);
       dk.add(factors, tile.slopes, p.from(p.q, task.sequence, head, query), task.col);
       dv.add(factors, tile.weights, p.from(g.dout, task.sequence, head, query), task.col);
