@@ -30,10 +30,19 @@ struct RunConfig {
 struct ModelConfig {
   std::optional<std::string> family, pretrained, config;
   std::optional<int> layers, hidden, heads, kv_heads, head_dim, ffn, vocab, max_positions;
+  std::optional<int> sliding_window;
   std::optional<bool> tie_embeddings;
   std::optional<double> dropout, norm_eps, rope_theta, init_std;
-  std::string args = "{}";  ///< any mapping, as JSON
+  std::optional<std::string> rope_scaling;  ///< a mapping, as JSON
+  std::string args = "{}";                  ///< any mapping, as JSON
   std::vector<std::string> freeze;
+};
+
+/// Python adds the adapters, where there is a `rank`.
+struct LoraConfig {
+  std::optional<int> rank;
+  std::optional<double> alpha, dropout;
+  std::optional<std::vector<std::string>> targets;
 };
 
 struct DataConfig {
@@ -142,6 +151,7 @@ struct DebugConfig {
 struct Config {
   RunConfig run;
   ModelConfig model;
+  LoraConfig lora;
   DataConfig data;
   TrainConfig train;
   OptimizerConfig optimizer;

@@ -22,7 +22,8 @@ const std::vector<std::vector<std::string>>& rivals();
 constexpr std::string_view kRequiredKeys[] = {"data.seq_len", "train.global_batch"};
 
 /// The keys that are mappings, whose entries may be set one by one, as in checkpoint.local.every=5.
-constexpr std::string_view kRecordKeys[] = {"checkpoint.local", "checkpoint.memory"};
+constexpr std::string_view kRecordKeys[] = {"checkpoint.local", "checkpoint.memory",
+                                            "model.rope_scaling"};
 
 /// The key whose entries are the user's own. Later layers add to them.
 constexpr std::string_view kOpenKey = "model.args";

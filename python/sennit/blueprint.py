@@ -1,7 +1,7 @@
 """From a config to all that the core needs to know of its model."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from sennit import _core, nn
 from sennit._core import Refusal
 from sennit.config import Config
 from sennit.description import Description
-from sennit.hf.folder import PretrainedWeights, find_folder, read_json
+from sennit.hf.folder import PretrainedWeights, carried_files, find_folder, read_json
 from sennit.hf.settings import read_settings
 from sennit.models.families import FAMILIES, find_family
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
@@ -23,6 +23,8 @@ class Blueprint:
     description: Description
     tokenizer: Tokenizer | None
     pretrained: PretrainedWeights | None = None
+    attachments: dict[str, bytes] = field(default_factory=dict)
+    """The published model's files that an export carries on, besides the tokenizer's."""
 
     def describe_tokenizer(self) -> str:
         # The name may be an absolute path, through folders whose names are not UTF-8.
@@ -55,9 +57,8 @@ def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
     if folder is None or not has_weights:
         return Blueprint(traced, described, tokenizer)
     shapes = {name: parameter.shape for name, parameter in model.parameters().items()}
-    return Blueprint(
-        traced, described, tokenizer, PretrainedWeights(folder, described.family, shapes)
-    )
+    weights = PretrainedWeights(folder, described.family, shapes)
+    return Blueprint(traced, described, tokenizer, weights, carried_files(folder))
 
 
 def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) -> Description:
@@ -76,6 +77,9 @@ def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) 
         implied |= published
         token_ids |= {key: value for key, value in settings.items() if key.endswith("_token_id")}
     family = find_family(name)
+    for key in family.lacks:
+        if key in given:
+            raise Refusal(f"model.{key} is set, but {name} has no such setting; remove it")
     shape = complete_shape({**family.defaults, **implied, **given}, family.gated)
     if tokenizer is not None and tokenizer.vocab_size > shape.vocab:
         raise Refusal(

@@ -20,7 +20,7 @@ def open_run(config: Config, model: nn.Model | None, training: bool) -> _core.Tr
         plan.model,
         plan.description.to_json(),
         plan.describe_tokenizer(),
-        plan.tokenizer.files() if plan.tokenizer else {},
+        plan.attachments | (plan.tokenizer.files() if plan.tokenizer else {}),
         plan.pretrained.read if plan.pretrained else None,
         training,
     )

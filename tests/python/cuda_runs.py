@@ -21,6 +21,11 @@ MODELS = {
         "model.tie_embeddings": True,
         "run.precision": "bf16",
     },
+    "mistral in bf16": {
+        "model.family": "mistral",
+        "model.sliding_window": 5,
+        "run.precision": "bf16",
+    },
 }
 EVERY_AXIS = {"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.zero": 3}
 _SHORT = {

@@ -34,6 +34,14 @@ TINY = {
     "optimizer.lr": 0.01,
     "checkpoint.every": 0,
 }
+# With heads of 8 or more, some pairs of features keep their rate, some slow, and one is between.
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_position_embeddings": 64,
+}
 # For a run whose model is not a family and a shape.
 NO_MODEL = dict.fromkeys(key for key in TINY if key.startswith("model."))
 

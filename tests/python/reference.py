@@ -31,6 +31,24 @@ def _kept(row_keys, columns, rate):
     return ((x ^ x >> 16) >= int(rate * 2**32)) / (1 - rate)
 
 
+def _turn(pair, head_dim, theta, scaling):
+    """The angle by which a position turns one pair of features, and the factor on their length."""
+    rate = theta ** (-2 * pair / head_dim)
+    if scaling is None:
+        return rate, 1
+    factor, context = scaling["factor"], scaling.get("original_max_position_embeddings")
+    kept, length = 0, 1
+    if scaling["rope_type"] == "llama3":
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = (context / (2 * np.pi / rate) - low) / (high - low)
+    elif scaling["rope_type"] == "yarn":
+        fast, slow = head_dim * np.log(context / (2 * np.pi) / np.array([32, 1])) / np.log(theta**2)
+        first, last = max(np.floor(fast), 0), min(np.ceil(slow), head_dim - 1)
+        kept, length = (last - pair) / (last - first), np.log(factor) / 10 + 1
+    kept = min(max(kept, 0), 1)
+    return kept * rate + (1 - kept) * rate / factor, length
+
+
 class Ops:
     """The functions of sennit.nn, on arrays. Dropout is that of `step`, if one is given."""
 
@@ -55,7 +73,9 @@ class Ops:
     def linear(self, x, weight, bias=0):
         return x @ np.atleast_2d(weight).T + (0 if bias is None else bias)
 
-    def rms_norm(self, x, gain, eps=1e-5):
+    def rms_norm(self, x, gain, eps=1e-5, per_head=False):
+        if per_head:
+            return self.rms_norm(x.reshape(-1, gain.size), gain, eps).reshape(x.shape)
         return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + eps) * gain
 
     def layer_norm(self, x, gain, bias=None, eps=1e-5):
@@ -78,10 +98,12 @@ class Ops:
         key = self._next_site() if rate else None
         return x if key is None else x * _kept(fold(key, self._rows), x.shape[1], rate)
 
-    def rotary(self, x, head_dim, theta=10000):
+    def rotary(self, x, head_dim, theta=10000, scaling=None):
         halves = x.reshape(len(x), -1, 2, head_dim // 2)
-        angles = self.positions()[:, None, None] / theta ** (np.arange(0, head_dim, 2) / head_dim)
-        turned = (halves[:, :, 0] + 1j * halves[:, :, 1]) * np.exp(1j * angles)
+        pairs = [_turn(pair, head_dim, theta, scaling) for pair in range(head_dim // 2)]
+        rates, lengths = np.transpose(pairs)
+        angles = self.positions()[:, None, None] * rates
+        turned = (halves[:, :, 0] + 1j * halves[:, :, 1]) * lengths * np.exp(1j * angles)
         return np.stack([turned.real, turned.imag], 2).reshape(x.shape)
 
     def attention(self, q, k, v, head_dim, dropout=0, window=0):
@@ -204,8 +226,12 @@ def _llama(f, config, w, ids):
         layer = f"model.layers.{i}"
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (project(h, f"{layer}.self_attn.{part}") for part in "qkv")
-        q, k = (f.rotary(each, size, config["rope_theta"]) for each in (q, k))
-        mixed = f.attention(q, k, v, size, config["attention_dropout"])
+        if config["model_type"] == "qwen3":
+            q = norm(q.reshape(-1, size), f"{layer}.self_attn.q_norm").reshape(q.shape)
+            k = norm(k.reshape(-1, size), f"{layer}.self_attn.k_norm").reshape(k.shape)
+        q, k = (f.rotary(x, size, config["rope_theta"], config["rope_scaling"]) for x in (q, k))
+        window = config["sliding_window"] if config["model_type"] == "mistral" else None
+        mixed = f.attention(q, k, v, size, config["attention_dropout"], window)
         x = x + project(mixed, f"{layer}.self_attn.o")
         h = norm(x, f"{layer}.post_attention_layernorm")
         inner = f.silu(project(h, f"{layer}.mlp.gate")) * project(h, f"{layer}.mlp.up")

@@ -109,6 +109,14 @@ LAYERS = {
     "relu": lambda f, x: f.relu(x),
     "tanh": lambda f, x: f.tanh(3 * x),
     "rms_norm": lambda f, x: f.rms_norm(x, row(f, "g"), 0.1),
+    "a norm of each head, after a sum": lambda f, x: dense(
+        f,
+        f.rms_norm(
+            dense(f, x, "a", outputs=12) + dense(f, x, "b", outputs=12), row(f, "g", 3), per_head=True
+        ),
+        "c",
+        inputs=12,
+    ),
     "layer_norm": lambda f, x: f.layer_norm(x, row(f, "g"), row(f, "b"), 0.1),
     "layer_norm without a bias": lambda f, x: f.layer_norm(x, row(f, "g")),
     "dropout": lambda f, x: f.dropout(x, 0.3) + f.dropout(x, 0.6),

@@ -61,7 +61,8 @@ def test_one_rank_trains_as_the_cpu_does(on_harness):
     models = [*MODELS.values(), own_attention]
     cases = [(settings, order) for settings in models for order in ORDERS]
     everything = iter(train_on(1, cases, on_harness))
-    reasons = ["none in fp32", "none in fp32", "attention by cuDNN", "run.deterministic is set"]
+    reasons = ["none in fp32", "none in fp32", "attention by cuDNN", "the window slides"]
+    reasons.append("run.deterministic is set")
     for settings, reason in zip(models, reasons, strict=True):
         outcomes = [next(everything) for _ in ORDERS]
         assert_matches_cpu(outcomes, settings)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import NO_MODEL, VOCAB, tiny
+from harness import LLAMA3_SCALING, NO_MODEL, VOCAB, tiny
 from reference import IGNORED, Published, assert_gradients
 from sennit import Refusal, Trainer
 from sennit.hf.export import export
@@ -77,11 +77,24 @@ def test_a_loss_of_several_uneven_chunks(capped):
     check([embed, head], *random_batch(5, 103, vocab), {"train.micro_batch": 5})
 
 
+def scaled(scaling):
+    shape = {"model.kv_heads": 3, "model.head_dim": 12, "model.rope_theta": 300}
+    return shape | {"model.rope_scaling": scaling}
+
+
 FAMILIES = {
     "gpt2": {"model.kv_heads": 3},
     "gpt2 untied": {"model.kv_heads": 3, "model.tie_embeddings": False, "model.dropout": 0},
     "llama": {"model.kv_heads": 1, "model.rope_theta": 300, "model.dropout": 0.2},
     "qwen2": {"model.kv_heads": 3, "model.head_dim": 10, "model.tie_embeddings": True},
+    "qwen3": {"model.kv_heads": 1, "model.head_dim": 10, "model.dropout": 0.1},
+    "mistral": {"model.kv_heads": 1, "model.sliding_window": 5},
+    "mistral without a window": {"model.kv_heads": 3, "model.sliding_window": 0},
+    "llama stretched": scaled({"type": "linear", "factor": 3}),
+    "llama 3": scaled(LLAMA3_SCALING),
+    "qwen2 with yarn": scaled(
+        {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    ),
 }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import BATCH, NO_MODEL, SEQ_LEN, VOCAB, files, tiny
+from harness import BATCH, LLAMA3_SCALING, NO_MODEL, SEQ_LEN, VOCAB, files, tiny
 from reference import Published, read_safetensors, write_safetensors
 from sennit import Refusal, Trainer
 from sennit.hf.export import export
@@ -46,7 +46,7 @@ def rounded(values, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
 def test_a_round_trip(family, dtype):
     weights = publish(family, dtype, {"model.tie_embeddings": dtype == "bfloat16"})
     model = Published(FOLDER)
@@ -87,11 +87,48 @@ def test_gpt2_as_it_is_published_with_bare_names_and_masks():
     assert pretrained().step(TOKENS, TARGETS).loss == pytest.approx(expected)
 
 
-def test_rotary_settings_as_transformers_5_writes_them():
-    publish("llama", None, {"model.rope_theta": 20})
+@pytest.mark.parametrize("scaling", [{"rope_type": "default"}, LLAMA3_SCALING])
+def test_rotary_settings_as_transformers_4_and_5_write_them(scaling):
+    publish("llama", None, {"model.rope_theta": 20, "model.rope_scaling": scaling})
     expected = Published(FOLDER).loss(TOKENS, TARGETS)
-    edit_config(rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 20})
     assert pretrained().step(TOKENS, TARGETS).loss == pytest.approx(expected)
+    edit_config(rope_theta=None, rope_scaling=None, rope_parameters=scaling | {"rope_theta": 20})
+    assert pretrained().step(TOKENS, TARGETS).loss == pytest.approx(expected)
+
+
+def test_a_config_may_replace_a_scaling_that_is_not_implemented():
+    publish()
+    expected = Published(FOLDER).loss(TOKENS, TARGETS)
+    edit_config(rope_scaling={"type": "dynamic", "factor": 2})
+    plain = {"model.rope_scaling.rope_type": "default"}
+    assert pretrained(plain).step(TOKENS, TARGETS).loss == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("window", [3, None])
+def test_mistrals_window_is_the_one_in_its_config(window):
+    publish("mistral", None, {"model.sliding_window": 7})
+    edit_config(sliding_window=window)
+    with pretrained() as trainer:
+        expected = Published(FOLDER).loss(TOKENS, TARGETS)
+        assert trainer.step(TOKENS, TARGETS).loss == pytest.approx(expected)
+        trainer.save()
+    export("tuned", Path("again"), None)
+    assert Published("again").config["sliding_window"] == window
+
+
+def test_a_setting_that_the_family_lacks_is_refused():
+    with pytest.raises(Refusal, match="model.sliding_window is set, but llama has no such"):
+        Trainer(tiny({"model.sliding_window": 4}))
+    with pytest.raises(Refusal, match="model.rope_scaling is set, but gpt2 has no such"):
+        Trainer(tiny({"model.family": "gpt2", "model.rope_scaling": LLAMA3_SCALING}))
+
+
+def test_the_generation_settings_travel_with_the_model():
+    publish()
+    (FOLDER / "generation_config.json").write_text('{"eos_token_id": [3, 4]}')
+    pretrained().save()
+    export("tuned", Path("again"), None)
+    assert json.loads(Path("again/generation_config.json").read_text()) == {"eos_token_id": [3, 4]}
 
 
 def test_model_config_takes_the_shape_and_not_the_weights():
@@ -115,7 +152,18 @@ def test_a_checkpoint_wins_over_the_pretrained_weights():
     ("family", "change", "message"),
     [
         ("llama", {"model_type": "bert"}, "'bert' is not implemented"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling .* not implemented"),
+        ("llama", {"rope_scaling": {"type": "dynamic"}}, "rope_scaling: .*'dynamic' is not impl"),
+        ("llama", {"rope_scaling": {"factor": 2}}, "rope_type None is not implemented"),
+        ("llama", {"rope_scaling": "linear"}, "rope_scaling cannot be 'linear'"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "missing .*'factor'"),
+        ("llama", {"rope_scaling": LLAMA3_SCALING | {"factor": "8"}}, "factor is a positive"),
+        ("llama", {"rope_scaling": LLAMA3_SCALING | {"low_freq_factor": 4}}, "has to be below"),
+        ("llama", {"rope_parameters": {"type": "yarn", "factor": 2, "mscale": 1}}, "'mscale'"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("mistral", {"sliding_window": 0}, "sliding_window cannot be 0"),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("qwen3", {"attention_bias": True}, "attention_bias is True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"attention_bias": True}, "attention_bias is True"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),

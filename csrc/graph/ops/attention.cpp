@@ -5,13 +5,6 @@
 namespace sennit::ops {
 namespace {
 
-void require_heads(const Shape& x, std::int64_t head_dim) {
-  require_floats(x);
-  require(x.cols % head_dim == 0,
-          "{} features are not whole heads of {}; a split weight has to be given its heads", x.cols,
-          head_dim);
-}
-
 Shapes rotary_shape(const Shapes& in, const Attributes&) {
   require(in[0].rows == in[1].rows, "it applies to activations, not weights");
   require_heads(in[0], in[2].cols);

@@ -1,4 +1,5 @@
-// Layer norm and RMS norm. Authors give no residual; fusion finds it.
+// Layer norm and RMS norm, of whole rows or, given a `head_dim`, of each head. Authors give no
+// residual; fusion finds it.
 
 #include "graph/ops/rules.h"
 
@@ -8,7 +9,7 @@ namespace {
 const Op norm_backward = {
     .name = "norm_backward",
     .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
-      const Shape row{DType::f32, 1, in[0].cols};
+      const Shape row{DType::f32, 1, in[2].cols};
       return {in[0], a.get<bool>("for_gain") ? row : Shape{},
               a.get<bool>("for_bias") ? row : Shape{}};
     },
@@ -16,16 +17,19 @@ const Op norm_backward = {
     .adds_from = 1,
 };
 
-Shapes norm_shape(const Shapes& in, const Attributes&) {
-  require_floats(in[0]);
-  require_features(in[1], in[0].cols, "gain");
-  require_features(in[2], in[0].cols, "bias");
-  return {in[0], {DType::f32, in[0].rows, 2}, in[3]};
+Shapes norm_shape(const Shapes& in, const Attributes& a) {
+  const std::int64_t width = a.has("head_dim") ? a.get("head_dim") : in[0].cols;
+  require_heads(in[0], width);
+  require_features(in[1], width, "gain");
+  require_features(in[2], width, "bias");
+  return {in[0], {DType::f32, in[0].rows, in[0].cols / width * 2}, in[3]};
 }
 
 void shard_norm(Sharder& s) {
-  const Placement rows = s.whole_rows(0), whole = s.options.tensor.whole();
-  s.emit({s.input(0, rows), s.input(1, whole), s.input(2, whole), kNone}, rows);
+  const bool by_heads = s.attributes().has("head_dim") && s.placement(0).splits(Axis::columns);
+  const Placement x = by_heads ? s.placement(0) : s.whole_rows(0);
+  const Placement whole = by_heads ? kShared : s.options.tensor.whole();
+  s.emit({s.input(0, x), s.input(1, whole), s.input(2, whole), kNone}, x);
 }
 
 void norm_gradient(Backward& b) {

@@ -24,6 +24,13 @@ inline void require_features(const Shape& row, std::int64_t features, std::strin
           "the {} is {}, but there are {} features", what, to_string(row), features);
 }
 
+inline void require_heads(const Shape& x, std::int64_t head_dim) {
+  require_floats(x);
+  require(x.cols % head_dim == 0,
+          "{} features are not whole heads of {}; a split weight has to be given its heads", x.cols,
+          head_dim);
+}
+
 inline Shapes like_first(const Shapes& in, const Attributes&) {
   require_floats(in[0]);
   return {in[0]};

@@ -45,6 +45,14 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def carried_files(folder: Path) -> dict[str, bytes]:
+    """Without its generation settings, a chat model may not know the token that ends its turn."""
+    file = folder / "generation_config.json"
+    if not file.exists():
+        return {}
+    return {file.name: (json.dumps(read_json(file), indent=2) + "\n").encode()}
+
+
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / f"{_WEIGHTS}.index.json"
     if (folder / _WEIGHTS).exists():

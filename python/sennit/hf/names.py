@@ -9,6 +9,8 @@ _LLAMA = {
     "blocks.#.attention.q": "model.layers.#.self_attn.q_proj",
     "blocks.#.attention.k": "model.layers.#.self_attn.k_proj",
     "blocks.#.attention.v": "model.layers.#.self_attn.v_proj",
+    "blocks.#.attention.q_norm": "model.layers.#.self_attn.q_norm",
+    "blocks.#.attention.k_norm": "model.layers.#.self_attn.k_norm",
     "blocks.#.attention.out": "model.layers.#.self_attn.o_proj",
     "blocks.#.mlp_norm": "model.layers.#.post_attention_layernorm",
     "blocks.#.gate": "model.layers.#.mlp.gate_proj",
@@ -31,7 +33,7 @@ _GPT2 = {
     "head.norm": "transformer.ln_f",
     "head.out": "lm_head",
 }
-_MODULES = {"gpt2": _GPT2, "llama": _LLAMA, "qwen2": _LLAMA}
+_MODULES = {"gpt2": _GPT2} | dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 
 from sennit._core import Refusal
 from sennit.models.shape import Shape
+from sennit.nn.rope import check_scaling
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ _LLAMA_KEYS = {
 }
 _LLAMA_DEFAULTS = {"norm_eps": 1e-6, "rope_theta": 10000.0}
 _LLAMA_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
-_PLAIN = (None, "default")
+# Qwen's window applies to some layers alone, which we do not implement.
+_QWEN_FIXED = _LLAMA_FIXED | {"use_sliding_window": False}
 _GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
 _DIALECTS = {
@@ -68,11 +70,20 @@ _DIALECTS = {
         _LLAMA_DEFAULTS,
         _LLAMA_FIXED | {"attention_bias": False, "mlp_bias": False},
     ),
+    "mistral": _Dialect(
+        "MistralForCausalLM",
+        _LLAMA_KEYS | {"sliding_window": "sliding_window"},
+        _LLAMA_DEFAULTS | {"kv_heads": 8, "sliding_window": 4096},
+        _LLAMA_FIXED,
+    ),
     "qwen2": _Dialect(
-        "Qwen2ForCausalLM",
+        "Qwen2ForCausalLM", _LLAMA_KEYS, _LLAMA_DEFAULTS | {"kv_heads": 32}, _QWEN_FIXED
+    ),
+    "qwen3": _Dialect(
+        "Qwen3ForCausalLM",
         _LLAMA_KEYS,
-        _LLAMA_DEFAULTS,
-        _LLAMA_FIXED | {"use_sliding_window": False},
+        _LLAMA_DEFAULTS | {"kv_heads": 32, "head_dim": 128},
+        _QWEN_FIXED | {"attention_bias": False},
     ),
 }
 
@@ -86,24 +97,46 @@ def read_settings(
         known = ", ".join(_DIALECTS)
         raise Refusal(f"{where}: the model_type {family!r} is not implemented; these are: {known}")
     dialect, flat = _DIALECTS[family], dict(settings)
-    # transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters.
-    for key in ("rope_scaling", "rope_parameters"):
-        rope = settings.get(key) or {}
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in _PLAIN:
-            raise Refusal(f"{where}: {key} {rope!r} is not implemented; only plain rotary is")
-        flat |= {k: v for k, v in rope.items() if k in ("rope_theta", "partial_rotary_factor")}
+    shape = dict(dialect.defaults)
+    if "rope_theta" in dialect.keys:
+        shape["rope_scaling"] = _take_rope(flat, where, "rope_scaling" in overridden)
     for key, value in (*dialect.fixed.items(), ("quantization_config", None)):
         if flat.get(key, value) != value:
             raise Refusal(f"{where}: {key} is {flat[key]!r}, and only {value!r} is implemented")
 
-    shape = dict(dialect.defaults)
     for ours, theirs in dialect.keys.items():
         if (value := flat.get(theirs)) is not None:
             shape[ours] = _checked(ours, value, f"{where}: {theirs}")
+        elif theirs in flat and ours == "sliding_window":
+            shape[ours] = 0
+        elif theirs in flat and ours == "kv_heads":
+            shape.pop(ours, None)
+    _check_layer_types(flat.get("layer_types") or [], shape, where)
     rates = [flat.get(key, 0.1) for key in _GPT2_DROPOUTS]
     if family == "gpt2" and rates != rates[:1] * 3 and "dropout" not in overridden:
         raise Refusal(f"{where}: its three dropout rates differ; choose one with model.dropout")
     return family, shape
+
+
+def _take_rope(settings: dict[str, Any], where: str, overridden: bool) -> dict[str, Any] | None:
+    """The scaling. What else transformers 5 keeps with it moves to where transformers 4 has it."""
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    rope = settings.get(key) or {}
+    if not isinstance(rope, dict):
+        raise Refusal(f"{where}: {key} cannot be {rope!r}")
+    moved = {k: v for k, v in rope.items() if k in ("rope_theta", "partial_rotary_factor")}
+    settings |= moved
+    scaling = {k: v for k, v in rope.items() if k not in moved}
+    if scaling.get("rope_type", scaling.get("type")) in ("llama3", "yarn"):
+        original = settings.get("max_position_embeddings")
+        scaling.setdefault("original_max_position_embeddings", original)
+    return None if overridden else check_scaling(scaling, f"{where}: {key}")
+
+
+def _check_layer_types(kinds: object, shape: Mapping[str, Any], where: str) -> None:
+    ours = "sliding_attention" if shape.get("sliding_window") else "full_attention"
+    if not isinstance(kinds, list) or any(kind != ours for kind in kinds):
+        raise Refusal(f"{where}: layer_types is implemented only where every one is {ours!r}")
 
 
 def _checked(key: str, value: object, where: str) -> object:
@@ -126,6 +159,10 @@ def write_settings(
     dialect, ours = _DIALECTS[family], asdict(shape)
     settings = {"architectures": [dialect.architecture], "model_type": family, **dialect.fixed}
     settings |= {theirs: ours[key] for key, theirs in dialect.keys.items()}
+    if "rope_theta" in dialect.keys:
+        settings["rope_scaling"] = shape.rope_scaling
+    if "sliding_window" in dialect.keys:
+        settings["sliding_window"] = shape.sliding_window or None
     if family == "gpt2":
         if shape.kv_heads != shape.heads or shape.heads * shape.head_dim != shape.hidden:
             raise Refusal("Hugging Face's GPT-2 has no model.kv_heads or model.head_dim to export")

@@ -11,7 +11,7 @@ from typing import Any
 from sennit import nn
 from sennit._core import Refusal
 from sennit.models.gpt2 import GPT2
-from sennit.models.llama import Llama, Qwen2
+from sennit.models.llama import Llama, Qwen2, Qwen3
 from sennit.models.shape import Shape
 
 
@@ -20,6 +20,8 @@ class Family:
     model_class: Callable[..., nn.Model]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     gated: bool = True
+    lacks: tuple[str, ...] = ()
+    """The shape keys that mean nothing to it."""
 
     def build(self, shape: Shape, args: Mapping[str, Any]) -> nn.Model:
         signature = inspect.signature(self.model_class)
@@ -31,9 +33,16 @@ class Family:
 
 
 FAMILIES = {
-    "gpt2": Family(GPT2, {"tie_embeddings": True, "dropout": 0.1}, gated=False),
-    "llama": Family(Llama),
-    "qwen2": Family(Qwen2, {"norm_eps": 1e-6, "rope_theta": 1e6}),
+    "gpt2": Family(
+        GPT2,
+        {"tie_embeddings": True, "dropout": 0.1},
+        gated=False,
+        lacks=("rope_theta", "rope_scaling", "sliding_window"),
+    ),
+    "llama": Family(Llama, lacks=("sliding_window",)),
+    "mistral": Family(Llama, {"sliding_window": 4096}),
+    "qwen2": Family(Qwen2, {"norm_eps": 1e-6, "rope_theta": 1e6}, lacks=("sliding_window",)),
+    "qwen3": Family(Qwen3, {"norm_eps": 1e-6, "rope_theta": 1e6}, lacks=("sliding_window",)),
 }
 
 

@@ -1,11 +1,11 @@
-"""Llama, and Qwen2, which is Llama with biases on q, k and v."""
+"""Llama and Mistral. Qwen2 adds biases on q, k and v, and Qwen3 norms of q and k instead."""
 
 from sennit import nn
 from sennit.models.shape import Shape
 
 
 class Block(nn.Module):
-    def __init__(self, c: Shape, qkv_bias: bool) -> None:
+    def __init__(self, c: Shape, qkv_bias: bool, qk_norm: bool) -> None:
         self.attention_norm = nn.RMSNorm(c.hidden, c.norm_eps)
         self.attention = nn.Attention(
             c.hidden,
@@ -14,8 +14,11 @@ class Block(nn.Module):
             head_dim=c.head_dim,
             rotary=True,
             rope_theta=c.rope_theta,
+            rope_scaling=c.rope_scaling,
+            qk_norm_eps=c.norm_eps if qk_norm else None,
             qkv_bias=qkv_bias,
             dropout=c.dropout,
+            window=c.sliding_window,
         )
         self.mlp_norm = nn.RMSNorm(c.hidden, c.norm_eps)
         self.gate = nn.Linear(c.hidden, c.ffn, split="column")
@@ -40,13 +43,17 @@ class Head(nn.Module):
 
 
 class Llama(nn.Model):
-    qkv_bias = False
+    qkv_bias = qk_norm = False
 
     def __init__(self, c: Shape) -> None:
         self.embed = nn.Embedding(c.vocab, c.hidden)
-        self.blocks = [Block(c, self.qkv_bias) for _ in range(c.layers)]
+        self.blocks = [Block(c, self.qkv_bias, self.qk_norm) for _ in range(c.layers)]
         self.head = Head(c, self.embed)
 
 
 class Qwen2(Llama):
     qkv_bias = True
+
+
+class Qwen3(Llama):
+    qk_norm = True

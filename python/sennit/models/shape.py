@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from sennit._core import Refusal
+from sennit.nn.rope import check_scaling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,8 @@ class Shape:
     dropout: float = 0.0
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    sliding_window: int = 0
     init_std: float = 0.02
 
 
@@ -38,7 +41,9 @@ def complete_shape(given: Mapping[str, Any], gated: bool) -> Shape:
     if "head_dim" not in given and hidden % heads:
         raise Refusal(f"model.heads ({heads}) does not divide model.hidden ({hidden})")
     ffn = -(-8 * hidden // (3 * 256)) * 256 if gated else 4 * hidden
-    shape = Shape(**{"kv_heads": heads, "head_dim": hidden // heads, "ffn": ffn, **given})
+    keys = {"kv_heads": heads, "head_dim": hidden // heads, "ffn": ffn, **given}
+    keys["rope_scaling"] = check_scaling(given.get("rope_scaling"), "model.rope_scaling")
+    shape = Shape(**keys)
     if heads % shape.kv_heads:
         raise Refusal(f"model.kv_heads ({shape.kv_heads}) does not divide model.heads ({heads})")
     return shape

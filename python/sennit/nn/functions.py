@@ -1,10 +1,14 @@
 """The ops, as functions of tensors."""
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
 
 from sennit._core import Activation
-from sennit.nn.recorder import recorder, refuse
+from sennit.nn.recorder import author_line, recorder, refuse
+from sennit.nn.rope import check_scaling, rotations
 from sennit.nn.tensor import Tensor, apply
 
 
@@ -22,8 +26,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return apply("linear", x, weight, optional=[bias])
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float = 1e-5) -> Tensor:
-    return apply("norm", x, gain, optional=[None, None], eps=eps, centered=False)
+def rms_norm(x: Tensor, gain: Tensor, eps: float = 1e-5, *, per_head: bool = False) -> Tensor:
+    """Of each row, or with `per_head` of each of its heads, which are as wide as `gain`."""
+    heads = {"head_dim": gain.features} if per_head and isinstance(gain, Tensor) else {}
+    return apply("norm", x, gain, optional=[None, None], eps=eps, centered=False, **heads)
 
 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -53,17 +59,18 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return apply("dropout", x, rate=rate, site=recorder().random_site()) if rate else x
 
 
-def rotary(x: Tensor, head_dim: int, theta: float = 10000) -> Tensor:
-    """Turns the two halves of each head by the token's position, as Hugging Face's Llama does."""
+def rotary(
+    x: Tensor, head_dim: int, theta: float = 10000, scaling: Mapping[str, Any] | None = None
+) -> Tensor:
+    """Turns the two halves of each head by the token's position, as Hugging Face's Llama does.
+
+    `scaling` is as `model.rope_scaling`.
+    """
     if head_dim < 2 or head_dim % 2:
         refuse(f"rotary needs an even head_dim, not {head_dim}")
-
-    def table() -> NDArray[np.float64]:
-        rates = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        angles = np.outer(np.arange(recorder().seq_len), rates)
-        return np.hstack([np.cos(angles), np.sin(angles)])
-
-    turns = Tensor(recorder().constant(("rotary", head_dim, theta), table))
+    scaling = check_scaling(scaling, author_line())
+    table = partial(rotations, recorder().seq_len, head_dim, theta, scaling)
+    turns = Tensor(recorder().constant(("rotary", head_dim, theta, str(scaling)), table))
     return apply("rotary", x, positions(), turns, inverse=False)
 
 

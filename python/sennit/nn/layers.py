@@ -1,6 +1,7 @@
 """The usual modules."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from sennit.nn import functions
 from sennit.nn.module import Module
@@ -48,11 +49,14 @@ class Embedding(Module):
 
 
 class RMSNorm(Module):
-    def __init__(self, features: int, eps: float = 1e-5) -> None:
+    """With `per_head`, each run of `features` is normalised by itself, and all share the gain."""
+
+    def __init__(self, features: int, eps: float = 1e-5, *, per_head: bool = False) -> None:
         self.weight, self.eps = Parameter(features, mean=1, init_scale=0), eps
+        self.per_head = per_head
 
     def forward(self, x: Tensor) -> Tensor:
-        return functions.rms_norm(x, self.weight, self.eps)
+        return functions.rms_norm(x, self.weight, self.eps, per_head=self.per_head)
 
 
 class LayerNorm(Module):
@@ -65,7 +69,10 @@ class LayerNorm(Module):
 
 
 class Attention(Module):
-    """Causal self-attention with its four projections, split by heads."""
+    """Causal self-attention with its four projections, split by heads.
+
+    With `qk_norm_eps`, each head of the queries and of the keys has an RMS norm before it turns.
+    """
 
     def __init__(
         self,
@@ -76,6 +83,8 @@ class Attention(Module):
         head_dim: int | None = None,
         rotary: bool = False,
         rope_theta: float = 10000,
+        rope_scaling: Mapping[str, Any] | None = None,
+        qk_norm_eps: float | None = None,
         qkv_bias: bool = False,
         out_bias: bool = False,
         out_init_scale: float = 1,
@@ -85,11 +94,15 @@ class Attention(Module):
         if heads < 1 or (head_dim is None and hidden % heads):
             refuse(f"{hidden} features are not {heads} whole heads; give head_dim")
         self.head_dim = head_dim or hidden // heads
-        self.rotary, self.rope_theta = rotary, rope_theta
+        self.rotary, self.rope_theta, self.rope_scaling = rotary, rope_theta, rope_scaling
         self.dropout, self.window = dropout, window
         self.q, self.k, self.v = (
             Linear(hidden, n * self.head_dim, bias=qkv_bias, split="column", heads=n)
             for n in (heads, kv_heads or heads, kv_heads or heads)
+        )
+        self.q_norm, self.k_norm = (
+            None if qk_norm_eps is None else RMSNorm(self.head_dim, qk_norm_eps, per_head=True)
+            for _ in "qk"
         )
         width = heads * self.head_dim
         self.out = Linear(
@@ -98,7 +111,10 @@ class Attention(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.q(x), self.k(x), self.v(x)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary:
-            q, k = (functions.rotary(each, self.head_dim, self.rope_theta) for each in (q, k))
+            turn = self.head_dim, self.rope_theta, self.rope_scaling
+            q, k = (functions.rotary(each, *turn) for each in (q, k))
         mixed = functions.attention(q, k, v, self.head_dim, self.dropout, window=self.window)
         return self.out(mixed)

@@ -245,7 +245,17 @@ Values norm_statistics(const Values& x, bool centered) {
   });
 }
 
-TEST_CASE("norm is layer or RMS norm, of the rounded sum") {
+/// The same elements, with each `heads` rows side by side in one.
+Values folded(Values values, int64_t heads) {
+  values.rows /= heads;
+  values.cols *= heads;
+  return values;
+}
+
+/// Four rows make two of two heads each, and the others stay whole.
+int64_t heads_for(const Shape& shape) { return shape.rows == 4 ? 2 : 1; }
+
+TEST_CASE("norm is layer or RMS norm, of each head of the rounded sum") {
   for_shapes([](Shape shape) {
     for_options(shape, 4, [&](auto option) {
       const bool centered = option(0), biased = option(1), joined = option(2);
@@ -261,16 +271,18 @@ TEST_CASE("norm is layer or RMS norm, of the rounded sum") {
       });
       Trial t;
       const Attributes attributes{{"eps", kEps}, {"centered", centered}};
+      const auto fold = [&](const Values& values) { return folded(values, heads_for(shape)); };
       const Operand in_gain = t.input(gain), in_bias = biased ? t.input(bias) : Operand{};
-      const Operand fused = t.output(y);
-      t.call("norm", {t.input(x), in_gain, in_bias, joined ? t.input(residual) : Operand{}},
-             {fused, t.output(statistics),
-              joined && option(3) ? t.output(sum, Trial::kExact) : Operand{}},
+      const Operand fused = t.output(fold(y));
+      t.call("norm",
+             {t.input(fold(x)), in_gain, in_bias, joined ? t.input(fold(residual)) : Operand{}},
+             {fused, t.output(fold(statistics)),
+              joined && option(3) ? t.output(fold(sum), Trial::kExact) : Operand{}},
              attributes);
       if (joined && shape.rows != 5) {  // a NaN equals nothing
-        const Operand apart = t.output(y);
-        t.call("norm", {t.input(sum), in_gain, in_bias, {}}, {apart, t.output(statistics), {}},
-               attributes);
+        const Operand apart = t.output(fold(y));
+        t.call("norm", {t.input(fold(sum)), in_gain, in_bias, {}},
+               {apart, t.output(fold(statistics)), {}}, attributes);
         t.same_bits(fused, apart);
       }
       t.check();
@@ -301,11 +313,12 @@ TEST_CASE("norm_backward gives the gradients of input, gain and bias") {
       const Values dgain =
           plus_column_sums(before, x.rows, [&](auto r, auto c) { return dy(r, c) * unit(r, c); });
       Trial t;
-      const Operand in = t.input(dy);
+      const auto fold = [&](const Values& values) { return folded(values, heads_for(shape)); };
+      const Operand in = t.input(fold(dy));
       t.call("norm_backward",
-             {in, t.input(x), t.input(gain), t.input(statistics),
-              added ? t.input(addend) : Operand{}},
-             {t.output_over(in, dx, 1e-5), option(2) ? t.updated(before, dgain) : Operand{},
+             {in, t.input(fold(x)), t.input(gain), t.input(fold(statistics)),
+              added ? t.input(fold(addend)) : Operand{}},
+             {t.output_over(in, fold(dx), 1e-5), option(2) ? t.updated(before, dgain) : Operand{},
               option(3) ? t.updated(before, plus_column_sums(before, x.rows, dy)) : Operand{}},
              {{"centered", centered}})
           .check();

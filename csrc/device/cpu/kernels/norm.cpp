@@ -6,6 +6,7 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/simd-inl.h"
+#include "device/head_rows.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -68,23 +69,24 @@ Work column_sum(Binding& call) {
 template <class T>
 Work norm(Binding& call) {
   const auto x = call.input<T>("x");
-  const auto gain = call.input<T>("gain", {1, x.cols});
-  const auto bias = call.optional_input<T>("bias", {1, x.cols});
+  const auto gain = call.input<T>("gain", {1, kAny});
+  const HeadRows heads(call, like(x), gain.cols);
+  const auto bias = call.optional_input<T>("bias", like(gain));
   const auto residual = call.optional_input<T>("residual", like(x));
   const auto y = call.output<T>("y", like(x));
-  const auto statistics = call.output<float>("statistics", {x.rows, 2});
+  const auto statistics = call.output<float>("statistics", {x.rows, 2 * heads.in_row});
   const auto sum = call.optional_output<T>("sum", like(x));
   call.require(residual || !sum, "a 'residual' to give a 'sum'");
   const auto eps = call.attribute<float>("eps");
   const auto centered = call.attribute<bool>("centered");
   return [=](const Context& context) {
-    for_rows(context.team, like(x), [&](int64_t row) {
-      const Range all{0, x.cols};
-      const auto width = static_cast<float>(x.cols);
-      const T* from = x[row];
+    for_rows(context.team, heads.extent, [&](int64_t head) {
+      const Range all{0, gain.cols};
+      const auto width = static_cast<float>(gain.cols);
+      const T* from = heads.at(x, head).data;
       if (residual) {
-        T* to = sum ? sum[row] : y[row];
-        for_vectors(all, [=, other = residual[row]](auto at)
+        T* to = heads.at(sum ? sum : y, head).data;
+        for_vectors(all, [=, other = heads.at(residual, head).data](auto at)
                              SENNIT_INLINE { at.set(to, at.get(from) + at.get(other)); });
         from = to;
       }
@@ -95,12 +97,13 @@ Work norm(Binding& call) {
         return deviation * deviation;
       });
       const float scale = 1 / std::sqrt(squares / width + eps);
-      for_vectors(all, [=, to = y[row]](auto at) SENNIT_INLINE {
+      for_vectors(all, [=, to = heads.at(y, head).data](auto at) SENNIT_INLINE {
         const Floats unit = (at.get(from) - splat(mean)) * splat(scale);
         at.set(to, hn::MulAdd(unit, at.get(gain.data), bias ? at.get(bias.data) : zeros()));
       });
-      statistics[row][0] = mean;
-      statistics[row][1] = scale;
+      float* kept = heads.pair_at(statistics, head);
+      kept[0] = mean;
+      kept[1] = scale;
     });
   };
 }
@@ -109,21 +112,23 @@ template <class T>
 Work norm_backward(Binding& call) {
   const auto dy = call.input<T>("dy");
   const auto x = call.input<T>("x", like(dy));
-  const auto gain = call.input<T>("gain", {1, x.cols});
-  const auto statistics = call.input<float>("statistics", {x.rows, 2});
+  const auto gain = call.input<T>("gain", {1, kAny});
+  const HeadRows heads(call, like(x), gain.cols);
+  const auto statistics = call.input<float>("statistics", {x.rows, 2 * heads.in_row});
   const auto addend = call.optional_input<T>("addend", like(x));
   const auto dx = call.output<T>("dx", like(x));
-  const auto dgain = call.optional_output<float>("dgain", {1, x.cols});
-  const auto dbias = call.optional_output<float>("dbias", {1, x.cols});
+  const auto dgain = call.optional_output<float>("dgain", like(gain));
+  const auto dbias = call.optional_output<float>("dbias", like(gain));
   const auto centered = call.attribute<bool>("centered");
-  const RowSums sums(call, like(x), 2);
+  const RowSums sums(call, heads.extent, 2);
   return [=](const Context& context) {
-    sums.gather(context, [&](int64_t row, const Matrix<float>& partial) {
-      const Range all{0, x.cols};
-      const auto width = static_cast<float>(x.cols);
-      const Floats mean = splat(statistics[row][0]), scale = splat(statistics[row][1]);
-      const T *from = x[row], *gradients = dy[row], *gains = gain.data;
-      const T* extra = addend ? addend[row] : nullptr;
+    sums.gather(context, [&](int64_t head, const Matrix<float>& partial) {
+      const Range all{0, gain.cols};
+      const auto width = static_cast<float>(gain.cols);
+      const float* pair = heads.pair_at(statistics, head);
+      const Floats mean = splat(pair[0]), scale = splat(pair[1]);
+      const T *from = heads.at(x, head).data, *gradients = heads.at(dy, head).data;
+      const T *gains = gain.data, *extra = heads.at(addend, head).data;
       float *gain_sums = partial[0], *bias_sums = dbias ? partial[1] : nullptr;
 
       Floats along_ones = zeros(), along_unit = zeros();
@@ -139,7 +144,7 @@ Work norm_backward(Binding& call) {
       // The gradient loses its components along the directions that the norm removes.
       const Floats shift = splat(centered ? total(along_ones) / width : 0);
       const Floats tilt = splat(total(along_unit) / width) * scale;
-      for_vectors(all, [=, to = dx[row]](auto at) SENNIT_INLINE {
+      for_vectors(all, [=, to = heads.at(dx, head).data](auto at) SENNIT_INLINE {
         const Floats kept = hn::NegMulAdd(at.get(from) - mean, tilt,
                                           hn::MulSub(at.get(gradients), at.get(gains), shift));
         at.set(to, extra != nullptr ? kept * scale + at.get(extra) : kept * scale);

@@ -1,5 +1,6 @@
 // Layer and RMS norm, and the sums over rows that give the gradients of gains and biases.
 #include "device/cuda/kernels/common.cuh"
+#include "device/head_rows.h"
 
 namespace sennit::cuda {
 namespace {
@@ -50,23 +51,25 @@ Work add_column_sums(Binding& call, int64_t rows, Matrix<float> total, Term term
 }
 
 template <class T>
-Work add_columns(Binding& call, Matrix<T> x, Matrix<float> total) {
-  return add_column_sums<kPack<T>>(call, x.rows, total,
-                                   [=] __device__(Pack<kPack<T>> at) { return at.get(x); });
+Work add_heads(Binding& call, HeadRows heads, Matrix<T> x, Matrix<float> total) {
+  return add_column_sums<kPack<T>>(
+      call, heads.extent.rows, total,
+      [=] __device__(Pack<kPack<T>> at) { return at.get(heads.at(x, at.row).data); });
 }
 
 template <class T>
 Work column_sum(Binding& call) {
   const auto x = call.input<T>("x");
-  return add_columns(call, x, call.output<float>("y", {1, x.cols}));
+  return add_column_sums<kPack<T>>(call, x.rows, call.output<float>("y", {1, x.cols}),
+                                   [=] __device__(Pack<kPack<T>> at) { return at.get(x); });
 }
 
-/// A norm gives each row to a warp, whose lanes take the same packs in every pass. Passes after the
-/// first find the row in the cache.
+/// A norm gives each head to a warp, as the one row of `x`, and its lanes take the same packs in
+/// every pass. Passes after the first find the row in the cache.
 template <class T, class Body>
 __device__ void for_own_packs(const Matrix<T>& x, Body body) {
   for (int64_t col = lane_index() * kPack<T>; col < x.cols; col += kWarp * kPack<T>) {
-    body(pack_at<kPack<T>>(warp_index(), col, x.cols));
+    body(pack_at<kPack<T>>(0, col, x.cols));
   }
 }
 
@@ -80,11 +83,16 @@ __device__ float row_mean(const Matrix<T>& x, Term term) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    normalize(Matrix<T> x, const T* gain, Matrix<T> bias, Matrix<T> residual, Matrix<T> y,
-              Matrix<float> statistics, Matrix<T> sum, float eps, bool centered) {
+    normalize(HeadRows heads, Matrix<T> x, const T* gain, Matrix<T> bias, Matrix<T> residual,
+              Matrix<T> y, Matrix<float> statistics, Matrix<T> sum, float eps, bool centered) {
   using At = Pack<kPack<T>>;
-  if (warp_index() >= x.rows) return;
+  const int64_t head = warp_index();
+  if (head >= heads.extent.rows) return;
+  x = heads.at(x, head);
+  y = heads.at(y, head);
   if (residual) {
+    residual = heads.at(residual, head);
+    sum = heads.at(sum, head);
     for_own_packs(x, [&](At at) {
       const auto xs = at.get(x), residuals = at.get(residual);
       at.set(sum, at.map([&](int i) { return xs[i] + residuals[i]; }));
@@ -104,35 +112,42 @@ __global__ void __launch_bounds__(kThreads)
     const auto xs = at.get(x), gains = at.get(gain), biases = at.get_or(bias, 0);
     at.set(y, at.map([&](int i) { return fmaf((xs[i] - mean) * scale, gains[i], biases[i]); }));
   });
-  if (lane_index() < 2) statistics[warp_index()][lane_index()] = lane_index() == 0 ? mean : scale;
+  if (lane_index() < 2)
+    heads.pair_at(statistics, head)[lane_index()] = lane_index() == 0 ? mean : scale;
 }
 
 template <class T>
 Work norm(Binding& call) {
   const auto x = call.input<T>("x");
-  const auto gain = call.input<T>("gain", {1, x.cols});
-  auto bias = call.optional_input<T>("bias", {1, x.cols});
+  const auto gain = call.input<T>("gain", {1, kAny});
+  const HeadRows heads(call, like(x), gain.cols);
+  const auto bias = call.optional_input<T>("bias", like(gain));
   const auto residual = call.optional_input<T>("residual", like(x));
   const auto y = call.output<T>("y", like(x));
-  const auto statistics = call.output<float>("statistics", {x.rows, 2});
+  const auto statistics = call.output<float>("statistics", {x.rows, 2 * heads.in_row});
   const auto sum = call.optional_output<T>("sum", like(x));
   call.require(residual || !sum, "a 'residual' to give a 'sum'");
   const auto eps = call.attribute<float>("eps");
   const auto centered = call.attribute<bool>("centered");
-  bias.stride = 0;
   return [=](const Queue& queue) {
-    launch(queue, ceil_div(x.rows, kWarps), normalize<T>, x, gain.data, bias, residual, y,
-           statistics, sum ? sum : y, eps, centered);
+    launch(queue, ceil_div(heads.extent.rows, kWarps), normalize<T>, heads, x, gain.data, bias,
+           residual, y, statistics, sum ? sum : y, eps, centered);
   };
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    normalize_backward(Matrix<T> dy, Matrix<T> x, const T* gain, Matrix<float> statistics,
-                       Matrix<T> addend, Matrix<T> dx, bool centered) {
+    normalize_backward(HeadRows heads, Matrix<T> dy, Matrix<T> x, const T* gain,
+                       Matrix<float> statistics, Matrix<T> addend, Matrix<T> dx, bool centered) {
   using At = Pack<kPack<T>>;
-  if (warp_index() >= x.rows) return;
-  const float mean = statistics[warp_index()][0], scale = statistics[warp_index()][1];
+  const int64_t head = warp_index();
+  if (head >= heads.extent.rows) return;
+  dy = heads.at(dy, head);
+  x = heads.at(x, head);
+  addend = heads.at(addend, head);
+  dx = heads.at(dx, head);
+  const float* pair = heads.pair_at(statistics, head);
+  const float mean = pair[0], scale = pair[1];
   // The gradient loses its components along the directions that the norm removes.
   const float along_ones = !centered ? 0 : row_mean(x, [&](At at) {
     const auto dys = at.get(dy), gains = at.get(gain);
@@ -155,25 +170,27 @@ template <class T>
 Work norm_backward(Binding& call) {
   const auto dy = call.input<T>("dy");
   const auto x = call.input<T>("x", like(dy));
-  const auto gain = call.input<T>("gain", {1, x.cols});
-  const auto statistics = call.input<float>("statistics", {x.rows, 2});
+  const auto gain = call.input<T>("gain", {1, kAny});
+  const HeadRows heads(call, like(x), gain.cols);
+  const auto statistics = call.input<float>("statistics", {x.rows, 2 * heads.in_row});
   const auto addend = call.optional_input<T>("addend", like(x));
   const auto dx = call.output<T>("dx", like(x));
-  const auto dgain = call.optional_output<float>("dgain", {1, x.cols});
-  const auto dbias = call.optional_output<float>("dbias", {1, x.cols});
+  const auto dgain = call.optional_output<float>("dgain", like(gain));
+  const auto dbias = call.optional_output<float>("dbias", like(gain));
   const auto centered = call.attribute<bool>("centered");
-  const Work add_dbias = add_columns(call, dy, dbias);
+  const Work add_dbias = add_heads(call, heads, dy, dbias);
   const Work add_dgain =
-      add_column_sums<kPack<T>>(call, x.rows, dgain, [=] __device__(Pack<kPack<T>> at) {
-        const float mean = statistics[at.row][0], scale = statistics[at.row][1];
-        const auto dys = at.get(dy), xs = at.get(x);
+      add_column_sums<kPack<T>>(call, heads.extent.rows, dgain, [=] __device__(Pack<kPack<T>> at) {
+        const float* pair = heads.pair_at(statistics, at.row);
+        const float mean = pair[0], scale = pair[1];
+        const auto dys = at.get(heads.at(dy, at.row).data), xs = at.get(heads.at(x, at.row).data);
         return at.map([&](int i) { return dys[i] * ((xs[i] - mean) * scale); });
       });
   return [=](const Queue& queue) {
     add_dgain(queue);  // first, since `dx` may overwrite `dy`
     add_dbias(queue);
-    launch(queue, ceil_div(x.rows, kWarps), normalize_backward<T>, dy, x, gain.data, statistics,
-           addend, dx, centered);
+    launch(queue, ceil_div(heads.extent.rows, kWarps), normalize_backward<T>, heads, dy, x,
+           gain.data, statistics, addend, dx, centered);
   };
 }
 

@@ -1,0 +1,97 @@
+"""The angles of rotary positions, and the ways to stretch them over a longer context."""
+
+import math
+from collections.abc import Callable, Mapping
+from inspect import signature
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sennit._core import Refusal
+
+_Rates = NDArray[np.float64]
+
+
+def _linear(rates: _Rates, _theta: float, /, factor: float) -> tuple[_Rates, float]:
+    return rates / factor, 1
+
+
+def _llama3(
+    rates: _Rates,
+    _theta: float,
+    /,
+    factor: float,
+    low_freq_factor: float,
+    high_freq_factor: float,
+    original_max_position_embeddings: float,
+) -> tuple[_Rates, float]:
+    """Pairs that turned often within the original context keep their rate, and rare ones slow."""
+    turns = rates * original_max_position_embeddings / (2 * math.pi)
+    slowdown = np.interp(turns, [low_freq_factor, high_freq_factor], [1 / factor, 1])
+    return rates * slowdown, 1
+
+
+def _yarn(
+    rates: _Rates,
+    theta: float,
+    /,
+    factor: float,
+    original_max_position_embeddings: float,
+    beta_slow: float = 1,
+    beta_fast: float = 32,
+    attention_factor: float | None = None,
+) -> tuple[_Rates, float]:
+    """The same, blended by the pair's index instead, and with sharper attention."""
+
+    def pair_that_turns(times: float) -> float:
+        rate = 2 * math.pi * times / original_max_position_embeddings
+        return -len(rates) * math.log(rate, theta)
+
+    first = max(math.floor(pair_that_turns(beta_fast)), 0)
+    last = min(math.ceil(pair_that_turns(beta_slow)), 2 * len(rates) - 1)
+    blend = np.clip((np.arange(len(rates)) - first) / (last - first or 1e-3), 0, 1)
+    length = attention_factor or 1 + 0.1 * math.log(max(factor, 1))
+    return rates * (1 - blend + blend / factor), length
+
+
+# Each takes its settings by Hugging Face's names, and gives the rates and the rotations' length.
+_SCALINGS: dict[str, Callable[..., tuple[_Rates, float]]] = {
+    "default": lambda rates, _theta, /: (rates, 1),
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def check_scaling(scaling: Mapping[str, Any] | None, where: str) -> dict[str, Any] | None:
+    """A `rope_scaling` in one spelling, or None if it scales nothing."""
+    numbers = {key: value for key, value in (scaling or {}).items() if value is not None}
+    older = numbers.pop("type", None if numbers.keys() - {"type"} else "default")
+    kind = numbers.pop("rope_type", older)
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        known = ", ".join(_SCALINGS)
+        raise Refusal(f"{where}: the rope_type {kind!r} is not implemented; these are: {known}")
+    try:
+        signature(_SCALINGS[kind]).bind(None, None, **numbers)
+    except TypeError as error:
+        raise Refusal(f"{where}: the rope_type {kind!r} as implemented here: {error}") from None
+    for key, value in numbers.items():
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise Refusal(f"{where}: {key} is a positive number, not {value!r}")
+        # transformers insists on these types.
+        numbers[key] = int(value) if key.endswith("_embeddings") else float(value)
+    if numbers.get("low_freq_factor", 0) >= numbers.get("high_freq_factor", math.inf):
+        raise Refusal(f"{where}: low_freq_factor has to be below high_freq_factor")
+    return None if kind == "default" else {"rope_type": kind, **dict(sorted(numbers.items()))}
+
+
+def rotations(
+    positions: int, head_dim: int, theta: float, scaling: Mapping[str, Any] | None
+) -> NDArray[np.float64]:
+    """The `rotary` kernel's table, for a `scaling` that has been checked."""
+    settings = dict(scaling or {})
+    scale = _SCALINGS[settings.pop("rope_type", "default")]
+    rates, length = scale(theta ** -(np.arange(0, head_dim, 2) / head_dim), theta, **settings)
+    angles = np.outer(np.arange(positions), rates)
+    return length * np.hstack([np.cos(angles), np.sin(angles)])
