@@ -53,10 +53,11 @@ void bind_graph(py::module_& module) {
       .def(py::init<>())
       .def("add_parameter",
            [](Model& model, const std::string& name, const std::vector<std::int64_t>& dims,
-              std::optional<int> axis, int heads, float mean, float deviation) {
+              std::optional<int> axis, int heads, float mean, float deviation, bool frozen,
+              bool is_adapter) {
              const auto split =
                  axis ? std::optional(Split{static_cast<Axis>(*axis), heads}) : std::nullopt;
-             model.parameters.push_back({name, dims, split, mean, deviation});
+             model.parameters.push_back({name, dims, split, mean, deviation, frozen, is_adapter});
            })
       .def("add_constant",
            [](Model& model,

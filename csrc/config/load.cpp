@@ -63,6 +63,9 @@ class Reader {
     for (const std::string_view name : kRequiredKeys) {
       if (!has(name)) broken({}, fmt::format("{} is required: {}", name, find_key(name).takes));
     }
+    for (const char* name : {"lora.alpha", "lora.dropout", "lora.targets"}) {
+      if (has(name) && !has("lora.rank")) broken({name}, fmt::format("{} needs lora.rank", name));
+    }
     if (!has("train.steps") && !has("train.tokens") && !has("train.epochs")) {
       broken({}, "one of train.steps, train.tokens and train.epochs is required");
     }

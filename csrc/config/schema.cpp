@@ -82,6 +82,20 @@ std::vector<Field<ModelConfig>> model_keys() {
   };
 }
 
+std::vector<Field<LoraConfig>> lora_keys() {
+  using C = LoraConfig;
+  return {
+      key("rank", &C::rank, Optional{kCount},
+          "Freezes the model, and trains an update of this rank to each target."),
+      key("alpha", &C::alpha, Optional{kPositive},
+          "An update is scaled by `alpha / rank`. The rank unless set."),
+      key("dropout", &C::dropout, Optional{kBelowOne}, "The share of an update's input dropped."),
+      key("targets", &C::targets, Optional{List{Pattern{}}},
+          "Linear layers, by the ends of our names or Hugging Face's. All but the head unless "
+          "set."),
+  };
+}
+
 std::vector<Field<DataConfig>> data_keys() {
   using C = DataConfig;
   const Optional tokens{Path{"a token file's prefix"}};
@@ -244,6 +258,7 @@ const std::vector<Key>& schema() {
     std::vector<Key> keys;
     add_section(keys, "run", &Config::run, run_keys());
     add_section(keys, "model", &Config::model, model_keys());
+    add_section(keys, "lora", &Config::lora, lora_keys());
     add_section(keys, "data", &Config::data, data_keys());
     add_section(keys, "train", &Config::train, train_keys());
     add_section(keys, "optimizer", &Config::optimizer, optimizer_keys());

@@ -26,6 +26,7 @@ struct Parameter {
   std::optional<Split> split;
   float mean = 0, deviation = 0;  ///< of its initial values
   bool frozen = false;
+  bool is_adapter = false;  ///< added to a trained model, whose weights may therefore lack it
 
   Shape shape() const { return {DType::f32, dims.size() == 1 ? 1 : dims[0], dims.back()}; }
 };

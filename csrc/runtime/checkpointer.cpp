@@ -30,6 +30,7 @@ Places places_for(World& world, const Config& config, bool is_training) {
 Checkpointer::Checkpointer(Engine& engine, const Config& config)
     : engine_(engine),
       config_(config.checkpoint),
+      seed_(config.run.seed),
       is_training_(engine.compiler().purpose == Purpose::train),
       intervals_{config_.memory ? config_.memory->every : Interval{},
                  config_.local ? config_.local->every : Interval{}, config_.every},
@@ -106,7 +107,7 @@ Checkpointer::Restored Checkpointer::branch(const std::string& model, const Note
   naming_the_key([&] {
     const Checkpoint checkpoint = Checkpoint::open(parse_run_name(run).dir, step);
     if (config_.load_only) {
-      restore_weights(engine_, checkpoint, model);
+      restore_weights(engine_, checkpoint, model, seed_);
     } else {
       restore_state(engine_, checkpoint, model);
       restored.record = checkpoint.record();

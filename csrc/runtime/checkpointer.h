@@ -55,6 +55,7 @@ class Checkpointer {
 
   Engine& engine_;
   const CheckpointConfig config_;
+  const std::uint64_t seed_;
   const bool is_training_;
   std::array<Interval, kLevels.size()> intervals_;
   Places places_;

@@ -106,9 +106,9 @@ void load(Engine& engine, Field field, const PieceSource& source) {
   }
 }
 
-void initialize(Engine& engine, std::uint64_t seed) {
-  load(engine, kWeights, [&](const Piece& piece, std::span<float> values) {
-    const Parameter& parameter = engine.model().parameter(piece.parameter);
+PieceSource initial_weights(const Model& model, std::uint64_t seed) {
+  return [&model, seed](const Piece& piece, std::span<float> values) {
+    const Parameter& parameter = model.parameter(piece.parameter);
     const random::Key key = random::fold(random::fold(seed, "weights"), parameter.name);
     auto value = values.begin();
     for (std::int64_t row = piece.box.rows.begin; row < piece.box.rows.end; ++row) {
@@ -117,7 +117,7 @@ void initialize(Engine& engine, std::uint64_t seed) {
         *value++ = parameter.mean + parameter.deviation * random::normal(key, start + column);
       }
     }
-  });
+  };
 }
 
 std::vector<float> gather(Engine& engine, const Parameter& parameter, Field field) {

@@ -54,8 +54,8 @@ using PieceSource = std::function<void(const Piece&, std::span<float>)>;
 /// Fills all that this rank holds of a field. `source` is asked for one box at a time.
 void load(Engine& engine, Field field, const PieceSource& source);
 
-/// Draws the initial weights, each a function of the seed, its parameter's name and its position.
-void initialize(Engine& engine, std::uint64_t seed);
+/// Draws initial weights, each a function of the seed, its parameter's name and its position.
+PieceSource initial_weights(const Model& model, std::uint64_t seed);
 
 /// A whole parameter's field, on every rank. Called by every rank.
 std::vector<float> gather(Engine& engine, const Parameter& parameter, Field field);

@@ -12,8 +12,8 @@ namespace {
 std::string spell(const std::vector<std::int64_t>& dims) { return nlohmann::json(dims).dump(); }
 
 /// Only the part "architecture" of a description decides what the weights mean.
-void check_same_model(const Engine& engine, const Checkpoint& checkpoint,
-                      const std::string& model) {
+void check_same_model(const Engine& engine, const Checkpoint& checkpoint, const std::string& model,
+                      bool adds_adapters) {
   std::string differences;
   const auto differs = [&](std::string_view what, std::string_view theirs, std::string_view ours) {
     differences += fmt::format("{} is {} there, and {} here; ", what, theirs, ours);
@@ -24,13 +24,14 @@ void check_same_model(const Engine& engine, const Checkpoint& checkpoint,
   const nlohmann::json theirs = architecture(checkpoint.record().model), ours = architecture(model);
   // All of them, since the key that the user changed may come after those that derive from it.
   for (const auto& [key, value] : theirs.items()) {
-    if (ours.contains(key) && ours[key] != value)
-      differs("model." + key, value.dump(), ours[key].dump());
+    if (!ours.contains(key) || ours[key] == value) continue;
+    differs(key.starts_with("lora.") ? key : "model." + key, value.dump(), ours[key].dump());
   }
 
   auto shapes = checkpoint.record().shapes;
   for (const Parameter& parameter : engine.model().parameters) {
     const auto saved = shapes.extract(parameter.name);
+    if (!saved && parameter.is_adapter && adds_adapters) continue;
     if (differences.empty() && (!saved || saved.mapped() != parameter.dims)) {
       differs(parameter.name, saved ? spell(saved.mapped()) : "absent", spell(parameter.dims));
     }
@@ -46,10 +47,14 @@ void check_same_model(const Engine& engine, const Checkpoint& checkpoint,
 
 }  // namespace
 
-void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model) {
-  check_same_model(engine, checkpoint, model);
-  load(engine, kWeights,
-       [&](const Piece& piece, std::span<float> values) { checkpoint.read(piece, values); });
+void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model,
+                     std::optional<std::uint64_t> seed) {
+  check_same_model(engine, checkpoint, model, seed.has_value());
+  const PieceSource drawn = initial_weights(engine.model(), seed.value_or(0));
+  load(engine, kWeights, [&](const Piece& piece, std::span<float> values) {
+    if (!checkpoint.record().shapes.contains(piece.parameter)) return drawn(piece, values);
+    checkpoint.read(piece, values);
+  });
 }
 
 void restore_state(Engine& engine, const Checkpoint& checkpoint, const std::string& model) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,7 +12,9 @@ namespace sennit {
 
 /// Both load what this rank holds, whatever layout wrote it. They refuse a checkpoint whose model
 /// differs from the engine's, which `model` describes as `RunRecord::model` does.
-void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model);
+/// With a `seed`, adapters that the checkpoint lacks are drawn from that instead.
+void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model,
+                     std::optional<std::uint64_t> seed = {});
 void restore_state(Engine& engine, const Checkpoint& checkpoint, const std::string& model);
 
 /// What `restore_state` reads.

@@ -136,13 +136,17 @@ void Trainer::load_weights(const ModelSource& source) {
   if (restored.record) adopt(*restored.record);
   if (restored.has_weights) return;
   together(engine_.world, [&] {
-    if (source.pretrained) return load(engine_, kWeights, source.pretrained);
-    if (purpose_ == Purpose::evaluate) {
+    if (!source.pretrained && purpose_ == Purpose::evaluate) {
       refuse(
           "there are no weights to evaluate: {} has no checkpoint, and model.pretrained is not set",
           config_.run.dir);
     }
-    initialize(engine_, config_.run.seed);
+    const PieceSource drawn = initial_weights(engine_.model(), config_.run.seed);
+    load(engine_, kWeights, [&](const Piece& piece, std::span<float> values) {
+      const bool is_new =
+          !source.pretrained || engine_.model().parameter(piece.parameter).is_adapter;
+      (is_new ? drawn : source.pretrained)(piece, values);
+    });
   });
 }
 

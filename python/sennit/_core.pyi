@@ -51,6 +51,8 @@ class Model:
         heads: int,
         mean: float,
         deviation: float,
+        frozen: bool,
+        is_adapter: bool,
         /,
     ) -> None: ...
     def add_constant(self, values: NDArray[np.float64], /) -> None: ...

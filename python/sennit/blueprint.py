@@ -11,6 +11,7 @@ from sennit.config import Config
 from sennit.description import Description
 from sennit.hf.folder import PretrainedWeights, carried_files, find_folder, read_json
 from sennit.hf.settings import read_settings
+from sennit.lora import Lora
 from sennit.models.families import FAMILIES, find_family
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
 from sennit.nn.module import trace
@@ -38,11 +39,10 @@ def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
     if model is not None:
         if sources:
             raise Refusal(f"there are two models, the Trainer's and {sources[0]}; remove one")
-        init_std = config["model.init_std"]
-        traced = trace(
-            model, config["data.seq_len"], Shape.init_std if init_std is None else init_std
-        )
-        return Blueprint(traced, Description(), _agreed_tokenizer(config, None))
+        described = Description(lora=Lora.from_config(config))
+        init_std = config["model.init_std"] or Shape.init_std
+        traced = trace(model, config["data.seq_len"], init_std, described.adapters)
+        return Blueprint(traced, described, _agreed_tokenizer(config, None))
     if not sources:
         raise Refusal("there is no model; set model.family, model.pretrained or model.config")
 
@@ -53,7 +53,7 @@ def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
     described = _describe(config, folder, tokenizer)
     assert described.family is not None and described.shape is not None
     model = find_family(described.family).build(described.shape, described.args)
-    traced = trace(model, config["data.seq_len"], described.shape.init_std)
+    traced = trace(model, config["data.seq_len"], described.shape.init_std, described.adapters)
     if folder is None or not has_weights:
         return Blueprint(traced, described, tokenizer)
     shapes = {name: parameter.shape for name, parameter in model.parameters().items()}
@@ -88,7 +88,7 @@ def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) 
         )
     if config["model.args"] and name in FAMILIES:
         raise Refusal(f"model.args is for a model of your own; {name} takes none")
-    return Description(name, shape, config["model.args"], token_ids)
+    return Description(name, shape, config["model.args"], token_ids, Lora.from_config(config))
 
 
 def _agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:

@@ -88,6 +88,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("run", metavar="RUN", help=_RUN_HELP)
     add("-o", dest="output", required=True, metavar="DIR")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="the training's by default")
+    add("--adapter", action="store_true", help="a LoRA run's adapter alone, as PEFT reads it")
 
     add = command("checkpoints", commands.checkpoints, "list a run's checkpoints")
     add("run_dir", metavar="DIR", help="a run directory")

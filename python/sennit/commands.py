@@ -103,7 +103,7 @@ def generate(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     from sennit.hf.export import export
 
-    print(export(arguments.run, Path(arguments.output), arguments.dtype))
+    print(export(arguments.run, Path(arguments.output), arguments.dtype, arguments.adapter))
 
 
 def checkpoints(arguments: Namespace) -> None:

@@ -4,7 +4,10 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from sennit.models.shape import Shape
+from sennit import nn
+from sennit.lora import Lora
+from sennit.models.shape import SHAPE_KEYS, Shape
+from sennit.nn.adapter import Adapter
 
 # These may change when a run resumes. The other keys decide what the weights mean.
 _SETTINGS = ("dropout", "init_std", "max_positions")
@@ -19,23 +22,32 @@ class Description:
     args: dict[str, Any] = field(default_factory=dict)
     token_ids: dict[str, Any] = field(default_factory=dict)
     """Such as eos_token_id, for an export's config.json."""
+    lora: Lora | None = None
+
+    def adapters(self, model: nn.Model) -> dict[str, Adapter]:
+        return {} if self.lora is None else self.lora.adapters(model, self.family or "")
 
     def to_json(self) -> str:
-        if self.family is None or self.shape is None:
-            return "{}"
-        shape = asdict(self.shape)
-        settings = {key: shape.pop(key) for key in _SETTINGS}
-        # A model's file may move between jobs; its class says which model it is.
-        architecture = {"family": self.family.rpartition(":")[2], "args": self.args, **shape}
-        parts = {"architecture": architecture, "settings": settings, "token_ids": self.token_ids}
-        return json.dumps({"source": self.family, **parts})
+        parts: dict[str, Any] = {}
+        if self.family is not None and self.shape is not None:
+            shape = asdict(self.shape)
+            settings = {key: shape.pop(key) for key in _SETTINGS}
+            # A model's file may move between jobs; its class says which model it is.
+            architecture = {"family": self.family.rpartition(":")[2], "args": self.args, **shape}
+            parts = {"source": self.family, "architecture": architecture, "settings": settings}
+            parts["token_ids"] = self.token_ids
+        if self.lora is not None:
+            parts["lora"] = asdict(self.lora)
+            scale = {"lora.rank": self.lora.rank, "lora.alpha": self.lora.alpha}
+            parts["architecture"] = parts.get("architecture", {}) | scale
+        return json.dumps(parts)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         parts = json.loads(text)
-        if "architecture" not in parts:
-            return cls()
+        lora = Lora(**parts["lora"]) if "lora" in parts else None
+        if "source" not in parts:
+            return cls(lora=lora)
         keys = parts["architecture"] | parts["settings"]
-        del keys["family"]
-        args = keys.pop("args")
-        return cls(parts["source"], Shape(**keys), args, parts["token_ids"])
+        shape = Shape(**{key: keys[key] for key in SHAPE_KEYS if key in keys})
+        return cls(parts["source"], shape, keys["args"], parts["token_ids"], lora)

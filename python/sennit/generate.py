@@ -42,7 +42,7 @@ def generate(
     settings = {"data.seq_len": context, "train.global_batch": 1, "train.steps": 1}
     model = find_family(family or described.family).build(described.shape, described.args)
     config = load_config(None, {**settings, "run.precision": "fp32"})
-    sampler = Sampler(config._core, trace(model, context, 0), checkpoint)
+    sampler = Sampler(config._core, trace(model, context, 0, described.adapters), checkpoint)
 
     dice, shown = np.random.default_rng(seed), ""
     for _ in range(tokens):

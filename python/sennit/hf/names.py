@@ -1,5 +1,6 @@
 """Between Hugging Face's tensors and our parameters."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,18 @@ _GPT2 = {
 _MODULES = {"gpt2": _GPT2} | dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)
 
 
+def _kind(module: str) -> str:
+    return re.sub(r"^blocks\.\d+", "blocks.#", module)
+
+
+def their_module(family: str, ours: str) -> str:
+    """A family that they do not have keeps our names."""
+    if family not in _MODULES:
+        return ours
+    layer = ours.split(".")[1] if ours.startswith("blocks.") else ""
+    return _MODULES[family][_kind(ours)].replace("#", layer)
+
+
 @dataclass
 class Counterpart:
     """One of their tensors: our `parts`, joined along their last axis."""
@@ -57,19 +70,15 @@ class Counterpart:
 
 
 def counterparts(family: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, Counterpart]:
-    """By their names. A family that they do not have keeps our names."""
-    modules = _MODULES.get(family)
-    if modules is None:
+    """By their names, and in the order of the tables above."""
+    if family not in _MODULES:
         return {name: Counterpart({name: list(dims)}, False) for name, dims in shapes.items()}
+    kinds = list(_MODULES[family])
     found: dict[str, Counterpart] = {}
-    for ours, theirs in modules.items():
-        for name, dims in shapes.items():
-            *path, leaf = name.split(".")
-            layer = path[1] if path[0] == "blocks" else ""
-            if ".".join(path) != ours.replace("#", layer):
-                continue
-            # GPT-2's Conv1D layers keep their weights as inputs by outputs.
-            transposed = ".c_" in theirs and len(dims) == 2
-            tensor = f"{theirs.replace('#', layer)}.{leaf}"
-            found.setdefault(tensor, Counterpart({}, transposed)).parts[name] = list(dims)
+    for name in sorted(shapes, key=lambda name: kinds.index(_kind(name.rpartition(".")[0]))):
+        ours, _, leaf = name.rpartition(".")
+        theirs, dims = their_module(family, ours), list(shapes[name])
+        # GPT-2's Conv1D layers keep their weights as inputs by outputs.
+        transposed = ".c_" in theirs and len(dims) == 2
+        found.setdefault(f"{theirs}.{leaf}", Counterpart({}, transposed)).parts[name] = dims
     return found

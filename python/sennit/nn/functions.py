@@ -23,7 +23,9 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x times the transpose of `weight`, which is outputs by inputs."""
-    return apply("linear", x, weight, optional=[bias])
+    product = apply("linear", x, weight, optional=[bias])
+    adapter = recorder().adapters.get(weight)
+    return product if adapter is None else product + adapter(x)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float = 1e-5, *, per_head: bool = False) -> Tensor:

@@ -1,10 +1,11 @@
 """Modules, and the tracing of a whole model."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sennit import _core
+from sennit.nn.adapter import Adapter
 from sennit.nn.recorder import Recorder
 from sennit.nn.tensor import Parameter, Tensor
 
@@ -57,18 +58,41 @@ def _check_arity(name: str, block: Module, tensors: int) -> None:
         raise _core.Refusal(f"{name} cannot take {given} that it is given: {error}") from None
 
 
-def trace(model: Model, seq_len: int, init_std: float) -> _core.Model:
-    """Runs each block's forward once, to record its graph."""
+def _declare(
+    traced: _core.Model, model: Model, init_std: float, adapters: Mapping[str, Adapter]
+) -> dict[object, int]:
+    """Adds the parameters, and gives their ids. Beside adapters, the model's own are frozen."""
+    ids: dict[object, int] = {}
+
+    def add(name: str, each: Parameter, is_adapter: bool) -> None:
+        if each in ids:
+            return
+        ids[each] = len(ids)
+        axis = {None: None, "rows": 0, "columns": 1}[each._split]
+        deviation = each._init_scale * (1 if is_adapter else init_std)
+        frozen = bool(adapters) and not is_adapter
+        traced.add_parameter(
+            name, each.shape, axis, each._heads or 0, each._mean, deviation, frozen, is_adapter
+        )
+
+    for name, parameter in model.parameters().items():
+        add(name, parameter, False)
+    for layer, adapter in adapters.items():
+        add(f"{layer}.lora_a", adapter.a, True)
+        add(f"{layer}.lora_b", adapter.b, True)
+    return ids
+
+
+def trace(
+    model: Model, seq_len: int, init_std: float, adapt: Callable[[Model], Mapping[str, Adapter]]
+) -> _core.Model:
+    """Runs each block's forward once, to record its graph. `adapt` gives adapters, by layer."""
     for part in ("embed", "blocks", "head"):
         if not isinstance(model, Model) or not hasattr(model, part):
             raise _core.Refusal(f"{type(model).__name__} has to be an nn.Model that sets {part}")
-    traced, parameters = _core.Model(), model.parameters()
-    for name, each in parameters.items():
-        axis = {None: None, "rows": 0, "columns": 1}[each._split]
-        deviation = each._init_scale * init_std
-        traced.add_parameter(name, each.shape, axis, each._heads or 0, each._mean, deviation)
-
-    recorder = Recorder(seq_len, {each: i for i, each in enumerate(parameters.values())}, traced)
+    traced, adapters = _core.Model(), adapt(model)
+    ids = _declare(traced, model, init_std, adapters)
+    recorder = Recorder(seq_len, ids, traced, {each.weight: each for each in adapters.values()})
     layers = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
     passed: list[tuple[int, int]] | None = None
     for name, block in {"embed": model.embed, **layers, "head": model.head}.items():

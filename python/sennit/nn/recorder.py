@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,8 @@ class Recorder:
     seq_len: int
     parameter_ids: dict[object, int]
     model: _core.Model
+    adapters: dict[object, Callable[[Any], Any]]
+    """By the weights that they update."""
     constants: dict[Hashable, tuple[int, int, int]] = field(default_factory=dict)
     # Of the block at hand.
     name: str = ""

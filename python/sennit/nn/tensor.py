@@ -127,6 +127,9 @@ def apply(
     for each in (*inputs, *(each for each in optional if each is not None)):
         if not isinstance(each, Tensor):
             refuse(f"{op} takes tensors, not {type(each).__name__}")
+    others = inputs[:1] if op == "linear" else inputs
+    if any(each in recorder().adapters for each in others):
+        refuse(f"{op} takes a weight that LoRA adapts only in linear; leave it out of lora.targets")
     values = [_core.NONE if each is None else each._value() for each in (*inputs, *optional)]
     graph = recorder().graph
     try:
