@@ -1,5 +1,6 @@
 # make            installs what is missing and builds; then .venv/bin/sennit runs this tree
 # make test       runs the C++ tests and the Python tests
+# make test-interop  holds published models and our exports to transformers and PEFT
 # make demo       trains a small model on Python's own source, and prints a sample
 # make lint       checks the code; `make format` mends what it can
 # make reference  rewrites the table of keys in docs/configuration.md
@@ -12,6 +13,9 @@ CMAKE_ARGS ?=
 # The version of Python on the machine that `make gpu-check` will run on.
 GPU_PYTHON ?= 3.12
 GPU_CHECK_ARGS ?=
+# For `make test-interop`: a Python with PyTorch, transformers and PEFT, and some English prose.
+PEER_PYTHON ?= $(PYTHON)
+INTEROP_TEXT ?= LICENSE
 
 BIN := .venv/bin
 CONFIGURE = cmake -S . -B build -G Ninja --log-level=WARNING \
@@ -31,7 +35,7 @@ STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("s
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: all core configure-tests test demo lint format reference gpu-bundle gpu-check clean checkers
+.PHONY: all core configure-tests test test-interop demo lint format reference gpu-bundle gpu-check clean checkers
 .NOTPARALLEL:
 
 # The CUDA plug-in is built where nvcc is found.
@@ -60,6 +64,10 @@ test: all configure-tests
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build --output-on-failure --timeout 600
 	$(BIN)/pytest
+
+test-interop: core
+	$(BIN)/pytest tests/interop -o pythonpath=tests/python -rsP --peer="$(PEER_PYTHON)" \
+	  --text="$(INTEROP_TEXT)"
 
 demo: $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so.1),all,core)
 	$(BIN)/sennit prepare "$(STDLIB)/*.py" -o data/demo/train

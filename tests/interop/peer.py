@@ -1,0 +1,62 @@
+"""transformers and PEFT, as an oracle. It runs on PyTorch's interpreter, and has no Sennit.
+
+Each line of its input is a call, as JSON, and it answers each with a line.
+"""
+
+import json
+import sys
+import traceback
+
+import torch
+import transformers
+
+
+def make(folder, kind, settings, dtype, shard_size):
+    """Saves a random model, in which no gain is 1, no bias is 0 and no attention is flat."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+
+
+def loss(folder, sequences, adapter=None):
+    """The mean over each sequence's tokens but the first, in fp32."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    if adapter is not None:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    total = 0
+    with torch.no_grad():
+        for ids in torch.tensor(sequences):
+            logits = model.eval()(ids[None, :-1]).logits[0]
+            total += torch.nn.functional.cross_entropy(logits.double(), ids[1:]).item()
+    return total / len(sequences)
+
+
+def encode(folder, text):
+    return transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+
+
+def chat(folder, messages):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        function = {each.__name__: each for each in (make, loss, encode, chat)}[name]
+        try:
+            answer = {"result": function(*arguments)}
+        except Exception:
+            answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), file=answers, flush=True)
