@@ -23,6 +23,7 @@ ValueId apply(Graph& graph, std::string_view op, const std::vector<ValueId>& inp
 
 void bind_graph(py::module_& module) {
   module.attr("TOKENS") = kTokens;
+  module.attr("MOST_METRICS") = kMostMetrics;
   module.attr("NONE") = kNone;
   py::enum_<Activation>(module, "Activation")
       .value("gelu", Activation::gelu)
@@ -42,6 +43,9 @@ void bind_graph(py::module_& module) {
       .def("constant", reader(Slot::Kind::constant))
       .def("tokens", [](Graph& graph) { return graph.read(BatchField::tokens); })
       .def("positions", [](Graph& graph) { return graph.read(BatchField::positions); })
+      .def("targets", [](Graph& graph) { return graph.read(BatchField::targets); })
+      .def("holds_ids",
+           [](const Graph& graph, ValueId value) { return graph.shape(value).dtype == DType::i32; })
       .def("apply", &apply)
       .def("shape",
            [](const Graph& graph, ValueId value) {
@@ -65,10 +69,19 @@ void bind_graph(py::module_& module) {
              model.constants.push_back({{DType::f32, values.shape(0), values.shape(1)},
                                         {values.data(), values.data() + values.size()}});
            })
-      .def("add_block", [](Model& model, const std::string& name, const Graph& graph,
-                           const std::vector<int>& parameters) {
-        model.blocks.push_back({name, graph, parameters});
-      });
+      .def("add_metric",
+           [](Model& model, const std::string& name, bool is_loss) {
+             model.metrics.push_back({name, is_loss});
+           })
+      .def("add_block",
+           [](Model& model, const std::string& name, const Graph& graph,
+              const std::vector<int>& parameters,
+              const std::vector<std::pair<ValueId, int>>& terms) {
+             model.blocks.push_back({name, graph, parameters});
+             for (const auto& [value, metric] : terms)
+               model.blocks.back().terms.push_back({value, metric});
+           })
+      .def_readwrite("has_own_loss", &Model::has_own_loss);
 }
 
 }  // namespace sennit::bindings

@@ -81,6 +81,7 @@ void bind_trainer(py::module_& module) {
       .def_readonly("loss", &StepResult::loss)
       .def_readonly("grad_norm", &StepResult::grad_norm)
       .def_readonly("lr", &StepResult::lr)
+      .def_readonly("metrics", &StepResult::metrics)
       .def_readonly("skipped", &StepResult::skipped)
       .def_readonly("passed_over", &StepResult::passed_over)
       .def_readonly("first_sample", &StepResult::first_sample)

@@ -161,7 +161,7 @@ class Aliaser {
   void place_layout(const Node& node) {
     const Location first = at(node.inputs[0]);
     const Attributes& a = node.attributes;
-    if (node.op == &ops::share) {
+    if (node.op == &ops::share || node.op == &ops::detach) {
       at(node.outputs[0]) = first;
     } else if (node.op == &ops::slice) {
       at(node.outputs[0]) = {first.storage,

@@ -12,6 +12,7 @@ namespace {
 /// All that a block's routines depend on.
 struct Signature {
   Graph graph;
+  std::vector<Term> terms;
   Shapes inputs;  ///< as this rank gets them
   std::vector<Placement> weights;
   std::vector<int> families;
@@ -41,17 +42,25 @@ std::int64_t loss_rows(const Signature& block, const BlockOptions& options) {
   return std::max({width, std::int64_t{512}, kMiB / ids});
 }
 
-/// Adds the tokens' losses to the step's, and returns their gradient.
-ValueId close_loss(Graph& graph, Placement placement, const ShardingOptions& options) {
-  const ValueId loss = graph.outputs[0];
+/// In place of a term's metric. It is 0 for the tokens that do not count, so it needs no weights.
+constexpr int kCrossEntropy = -1;
+
+/// Adds a term to the step's sums, and returns the gradient that it has if it is part of the loss.
+ValueId close_term(Graph& graph, Term term, Placement placement, const ShardingOptions& options) {
+  const TensorAxis& tensor = options.tensor;
   graph.provenance = {};
-  // Where every tensor rank has the same loss, all but the first add it to a sum that nobody reads.
-  const bool spare = placement == kReplicated && options.tensor.rank != 0;
-  const ValueId total = graph.read({Slot::Kind::loss, spare ? 1 : 0}, {DType::f64, 1, 1});
-  graph.add(ops::accumulate, {graph.apply(ops::sum, {loss}, {{"squared", false}}), total});
-  const Range rows = options.tensor.box({DType::f32, options.tokens, 1}, placement).rows;
-  const ValueId weights = graph.read(BatchField::loss_weights, options.tokens);
-  return slice(graph, weights, Axis::rows, rows.begin, rows.size());
+  const Range rows = tensor.box({DType::f32, options.tokens, 1}, placement).rows;
+  const ValueId weights = slice(graph, graph.read(BatchField::loss_weights, options.tokens),
+                                Axis::rows, rows.begin, rows.size());
+  const bool weighted = term.metric != kCrossEntropy;
+  const ValueId counted = weighted ? graph.apply(ops::multiply, {term.value, weights}) : term.value;
+  // Where every tensor rank has the same term, all but the first add it to a sum that nobody reads.
+  const bool spare = (placement == kReplicated || placement == kShared) && tensor.rank != 0;
+  const int index = spare ? 1 : weighted ? 2 + term.metric : 0;
+  const ValueId total = graph.read({Slot::Kind::loss, index}, {DType::f64, 1, 1});
+  graph.add(ops::accumulate, {graph.apply(ops::sum, {counted}, {{"squared", false}}), total});
+  if (placement != kShared) return weights;
+  return graph.apply(ops::affine, {weights}, {{"scale", 1.0 / tensor.size}, {"shift", 0}});
 }
 
 std::vector<View> views_of(const Shapes& shapes, std::int64_t row_padding) {
@@ -60,7 +69,7 @@ std::vector<View> views_of(const Shapes& shapes, std::int64_t row_padding) {
   return views;
 }
 
-CompiledBlock compile(const Signature& block, const BlockOptions& options) {
+CompiledBlock compile(const Model& model, const Signature& block, const BlockOptions& options) {
   const bool training = options.purpose == Purpose::train;
   const bool has_loss = block.is_last && options.purpose != Purpose::sample;
   const ShardingOptions sharding{
@@ -70,26 +79,32 @@ CompiledBlock compile(const Signature& block, const BlockOptions& options) {
   CompiledBlock compiled{.passes_gradient = training && block.passes_gradient};
 
   Graph traced = block.graph;
-  if (has_loss) {
-    traced.outputs = {
-        traced.apply(ops::token_loss, {traced.outputs[0], traced.read(BatchField::targets)})};
+  std::vector<Term> terms = training ? block.terms : std::vector<Term>{};
+  if (has_loss && !(training && model.has_own_loss)) {
+    const ValueId targets = traced.read(BatchField::targets);
+    terms.push_back({traced.apply(ops::token_loss, {traced.outputs[0], targets}), kCrossEntropy});
   }
-  auto [graph, placements] = shard(traced, block.weights, sharding, has_loss);
+  if (has_loss) traced.outputs.clear();
+  const int passed = static_cast<int>(traced.outputs.size());
+  for (const Term& term : terms) traced.outputs.push_back(term.value);
+  auto [graph, placements] = shard(traced, block.weights, sharding, passed);
   graph = fuse_neighbours(fuse_products(graph, block.families, compiled.runs));
+  if (has_loss) graph = chunk_loss(graph, loss_rows(block, options));
 
-  std::vector<ValueId> seeds;
-  if (has_loss) {
-    graph = chunk_loss(graph, loss_rows(block, options));
-    seeds = {close_loss(graph, placements[0], sharding)};
-  } else {
-    for (int i = 0; i < graph.outputs.size(); ++i) {
-      seeds.push_back(graph.read({Slot::Kind::output_gradient, i}, graph.shape(graph.outputs[i])));
+  std::vector<ValueId> seeds(graph.outputs.size(), kNone);
+  for (int i = 0; i < seeds.size(); ++i) {
+    if (i < passed) {
+      seeds[i] = graph.read({Slot::Kind::output_gradient, i}, graph.shape(graph.outputs[i]));
+      continue;
     }
+    const int metric = terms[i - passed].metric;
+    const ValueId seed = close_term(graph, {graph.outputs[i], metric}, placements[i], sharding);
+    if (metric == kCrossEntropy || model.metrics[metric].is_loss) seeds[i] = seed;
   }
   if (!training) seeds.clear();
   Differentiated both = differentiate(
       std::move(graph), seeds, compiled.passes_gradient ? block.inputs : Shapes{}, block.frozen);
-  if (has_loss) both.graph.outputs.clear();
+  both.graph.outputs.resize(passed);
   const Phases phases = order_phases(both, options.keep, options.split_backward);
   compiled.routines = lower(alias_values(both, phases), options.row_padding);
 
@@ -115,6 +130,7 @@ std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& mo
   bool learning = false;
   for (const Block& block : model.blocks) {
     Signature signature{.graph = block.graph,
+                        .terms = block.terms,
                         .passes_gradient = learning,
                         .is_last = &block == &model.blocks.back()};
     if (!compiled.empty()) {
@@ -131,7 +147,7 @@ std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& mo
     auto found = std::find_if(known.begin(), known.end(),
                               [&](const auto& entry) { return entry.first == signature; });
     if (found == known.end()) {
-      auto routines = std::make_shared<const CompiledBlock>(compile(signature, options));
+      auto routines = std::make_shared<const CompiledBlock>(compile(model, signature, options));
       found = known.emplace(found, std::move(signature), std::move(routines));
     }
     compiled.push_back(found->second);

@@ -1,6 +1,7 @@
 #include "graph/fusion.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "core/arithmetic.h"
@@ -32,6 +33,15 @@ const Node* first_user(const Graph& graph, ValueId value) {
     if (std::count(node.inputs.begin(), node.inputs.end(), value) != 0) return &node;
   }
   return nullptr;
+}
+
+bool is_product(const Node& node) {
+  return node.op == &ops::linear || node.op == &ops::linear_input_gradient;
+}
+
+bool is_row_wise(const Node& node) {
+  const bool by_axis = node.op == &ops::slice || node.op == &ops::concat;
+  return by_axis ? node.attributes.get<Axis>("axis") == Axis::columns : node.op->row_wise;
 }
 
 }  // namespace
@@ -138,18 +148,22 @@ Graph chunk_loss(const Graph& graph, std::int64_t rows) {
       rest.push_back(&node);
       continue;
     }
-    if (!node.op->row_wise) return graph;
+    if (!is_row_wise(node) || (is_product(node) && from_tail(node.inputs[1]))) return graph;
     tail.push_back(&node);
     for (const ValueId output : node.outputs) {
       if (output != kNone) in_tail[output] = true;
     }
   }
-  const ValueId loss = graph.outputs[0];
-  if (!in_tail[loss] || graph.shape(loss).rows != tokens) return graph;
+  std::map<ValueId, std::vector<Patch>> losses;
+  for (const ValueId output : graph.outputs) {
+    if (!in_tail[output]) continue;
+    if (graph.shape(output).rows != tokens) return graph;
+    losses[output] = {};
+  }
+  if (losses.empty()) return graph;
 
   Rewrite rewrite(graph);
   for (const Node* node : rest) rewrite.copy(*node);
-  std::vector<Patch> losses;
   const auto chunks = static_cast<int>(ceil_div(tokens, rows));
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const Range range = part_of(tokens, chunks, chunk);
@@ -157,7 +171,7 @@ Graph chunk_loss(const Graph& graph, std::int64_t rows) {
       rewrite.to.provenance = {node->provenance.line};
       std::vector<ValueId> inputs;
       for (const ValueId input : node->inputs) {
-        const bool is_weight = node == &*head && !inputs.empty();
+        const bool is_weight = is_product(*node) && !inputs.empty();
         const bool cut = !is_weight && !from_tail(input) && graph.shape(input).rows == tokens;
         inputs.push_back(
             cut ? slice(rewrite.to, rewrite(input), Axis::rows, range.begin, range.size())
@@ -166,10 +180,12 @@ Graph chunk_loss(const Graph& graph, std::int64_t rows) {
       rewrite.to.provenance.chunk = chunk;
       rewrite.replace(node->outputs, rewrite.to.add(*node->op, inputs, node->attributes));
     }
-    losses.push_back({range.begin, rewrite(loss)});
+    for (auto& [loss, parts] : losses) parts.push_back({range.begin, rewrite(loss)});
   }
   rewrite.to.provenance.chunk = -1;
-  rewrite.replace(loss, assemble(rewrite.to, losses, Axis::rows, tokens));
+  for (const auto& [loss, parts] : losses) {
+    rewrite.replace(loss, assemble(rewrite.to, parts, Axis::rows, tokens));
+  }
   return std::move(rewrite).finish();
 }
 

@@ -17,8 +17,8 @@ Graph fuse_products(const Graph& graph, const std::vector<int>& families,
 /// Moves a gate's multiplication into its activation, and a residual add into the norm after it.
 Graph fuse_neighbours(const Graph& graph);
 
-/// Takes the last product and the loss after it `rows` rows at a time, so that whole logits never
-/// exist. A graph in which anything between the two mixes rows is left as it is.
+/// Takes the last linear layer and the losses after it `rows` rows at a time, so that whole logits
+/// never exist. A graph in which anything after that layer mixes rows is left as it is.
 Graph chunk_loss(const Graph& graph, std::int64_t rows);
 
 }  // namespace sennit

@@ -29,7 +29,7 @@ struct Slot {
     weight_gradient,
     batch,  ///< indexed by BatchField
     constant,
-    loss,     ///< the step's sum
+    loss,     ///< the step's sums: of the loss, of spare copies, and then of each metric
     saved,    ///< what one of a block's routines leaves for a later one
     scratch,  ///< what lives within one routine
   };

@@ -36,11 +36,28 @@ struct Constant {
   std::vector<float> values;
 };
 
+inline constexpr int kMostMetrics = 16;
+
+/// A mean over the step's counted tokens, which is logged if it has a name.
+struct Metric {
+  std::string name;
+  bool is_loss = false;  ///< whether it is a term of the loss
+};
+
+/// A number for each token, which a block adds to one of the model's metrics.
+struct Term {
+  ValueId value = kNone;
+  int metric = 0;
+
+  friend bool operator==(const Term&, const Term&) = default;
+};
+
 /// The unit of pipeline placement and of recomputation.
 struct Block {
   std::string name;
   Graph graph;
   std::vector<int> parameters;  ///< the model's parameter behind each weight slot
+  std::vector<Term> terms = {};
 };
 
 /// Each block takes the outputs of the one before it, and the last gives the logits.
@@ -48,6 +65,8 @@ struct Model {
   std::vector<Parameter> parameters;
   std::vector<Constant> constants;
   std::vector<Block> blocks;
+  std::vector<Metric> metrics = {};
+  bool has_own_loss = false;  ///< otherwise the logits' cross-entropy is a term of the loss too
 
   /// Refuses a name that the model does not have.
   const Parameter& parameter(std::string_view name) const;

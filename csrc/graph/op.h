@@ -50,6 +50,8 @@ struct Op {
   int adds_from = std::numeric_limits<int>::max();
   /// Each row of an output comes from the same row of the inputs, wherever that row lies.
   bool row_wise = false;
+  /// If any input is fp32, as a loss is, the op runs in fp32 and not in the run's precision.
+  bool widens = false;
 };
 
 /// "[tokens, 512]", for messages.

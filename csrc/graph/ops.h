@@ -19,10 +19,17 @@ const Op& find_op(std::string_view name);
 /// Operands and attributes are those of docs/kernels.md, unless given here.
 namespace ops {
 
-extern const Op add, multiply, affine, activation, dropout;
-extern const Op linear, embedding, column_sum;
+extern const Op add, multiply, affine, exp, log, power, activation, dropout;
+extern const Op linear, linear_input_gradient, embedding, column_sum;
 extern const Op norm, rotary, attention;
-extern const Op fill, copy, sum;
+extern const Op logsumexp, fill, copy, sum;
+
+/// (x, w) -> x times w. Sharding turns it into `linear_input_gradient`, which is that product.
+extern const Op matmul;
+/// (x) -> the sum of each row. Sharding turns it into a product with a column of ones.
+extern const Op row_sum;
+/// (x) -> x, through which no gradient passes.
+extern const Op detach;
 
 /// (logits, targets) -> each token's loss. Sharding turns it into the kernels of the loss.
 extern const Op token_loss;
@@ -44,7 +51,8 @@ extern const Op stack;
 }  // namespace ops
 
 ValueId slice(Graph& graph, ValueId x, Axis axis, std::int64_t begin, std::int64_t size);
-ValueId zeros(Graph& graph, Shape shape);
+ValueId filled(Graph& graph, Shape shape, double value);
+inline ValueId zeros(Graph& graph, Shape shape) { return filled(graph, shape, 0); }
 ValueId cast(Graph& graph, ValueId x, DType dtype);
 
 /// A value that belongs at `begin` along some axis of a larger one.

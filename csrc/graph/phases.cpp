@@ -81,7 +81,7 @@ class Recomputation {
     const int producer = value == kNone ? -1 : graph_.values[value].producer;
     if (producer < 0 || producer >= forward_nodes_) return true;
     const Node& node = graph_.nodes[producer];
-    if (node.op == &ops::slice || node.op == &ops::share) return kept(node.inputs[0]);
+    if (node.op->kind == Op::Kind::layout && node.op != &ops::concat) return kept(node.inputs[0]);
     if (node.op == &ops::all_gather || keep_ == Keep::inputs) return false;
     return keep_ == Keep::all || node.op->flops != nullptr || node.op->kind == Op::Kind::transfer;
   }

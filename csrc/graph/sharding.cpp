@@ -15,6 +15,11 @@ Sharder::Sharder(const Graph& traced, const std::vector<Placement>& weights,
 void Sharder::shard(const Node& node) {
   node_ = &node;
   graph.provenance = node.provenance;
+  precision_ = options.dtype;
+  for (const ValueId input : node.inputs) {
+    if (!node.op->widens || input == kNone) continue;
+    if (graph.shape(find(input).value).dtype == DType::f32) precision_ = DType::f32;
+  }
   try {
     node.op->shard(*this);
   } catch (const Refusal& refusal) {
@@ -48,6 +53,13 @@ ValueId Sharder::find(ValueId traced, Placement placement) {
   return traced == kNone ? kNone : convert(find(traced), logical_shape(traced), placement);
 }
 
+ValueId Sharder::input(int input, Placement placement) {
+  const ValueId traced = node_->inputs[input], value = find(traced, placement);
+  if (traced == kNone || traced_.shape(traced).dtype == DType::i32) return value;
+  const bool is_table = traced_.values[traced].slot.kind == Slot::Kind::constant;
+  return is_table ? value : cast(graph, value, precision_);
+}
+
 ValueId Sharder::beside(int index, Placement placement) {
   if (placement.kind != Kind::split) return input(index, placement);
   const bool lines_up = extent(logical(index), placement.axis) ==
@@ -56,7 +68,9 @@ ValueId Sharder::beside(int index, Placement placement) {
 }
 
 Placement Sharder::summed(int input) {
-  return placement(input) == kPartial ? whole_rows(input) : placement(input);
+  if (placement(input) != kPartial) return placement(input);
+  // One number a token is not worth scattering, and the loss can be cut into chunks if it is not.
+  return logical(input).cols == 1 ? options.tensor.whole() : whole_rows(input);
 }
 
 Placement Sharder::whole_rows(int input) {
@@ -124,14 +138,15 @@ Placed Sharder::step_toward(Placed from, const Shape& logical, Placement to) {
 }
 
 ShardedGraph shard(const Graph& traced, const std::vector<Placement>& weights,
-                   const ShardingOptions& options, bool anywhere) {
+                   const ShardingOptions& options, std::size_t passed) {
   Sharder sharder(traced, weights, options);
   for (const Node& node : traced.nodes) sharder.shard(node);
   std::vector<Placement> placements;
   for (const ValueId output : traced.outputs) {
-    placements.push_back(anywhere ? sharder.find(output).placement : options.tensor.resting());
+    const bool rests = placements.size() < passed;
+    placements.push_back(rests ? options.tensor.resting() : sharder.find(output).placement);
     const ValueId local = sharder.find(output, placements.back());
-    sharder.graph.outputs.push_back(local);
+    sharder.graph.outputs.push_back(cast(sharder.graph, local, rests ? options.dtype : DType::f32));
   }
   return {std::move(sharder.graph), std::move(placements)};
 }

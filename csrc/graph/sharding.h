@@ -42,9 +42,11 @@ class Sharder {
   // The rest concerns the node at hand, whose inputs and outputs go by their positions.
 
   const Attributes& attributes() const { return node_->attributes; }
+  int inputs() const { return static_cast<int>(node_->inputs.size()); }
   Shape logical(int input) const { return logical_shape(node_->inputs[input]); }
   Placement placement(int input) { return find(node_->inputs[input]).placement; }
-  ValueId input(int input, Placement placement) { return find(node_->inputs[input], placement); }
+  /// In the precision that the node runs in.
+  ValueId input(int input, Placement placement);
   /// An input that lines up with a computation in `placement`: cut as that is, where it has the
   /// length to be, and otherwise whole.
   ValueId beside(int input, Placement placement);
@@ -73,6 +75,7 @@ class Sharder {
   const Graph& traced_;
   const std::vector<Placement>& weights_;
   const Node* node_ = nullptr;
+  DType precision_ = DType::f32;  // the node's
   std::vector<Placed> placed_;
   std::vector<Conversion> conversions_;
 };
@@ -83,8 +86,9 @@ struct ShardedGraph {
   std::vector<Placement> placements;
 };
 
-/// Inputs arrive at rest, and outputs leave at rest unless `anywhere`.
+/// Inputs arrive at rest, and the first `passed` outputs leave so. The others, which are terms of
+/// the loss and metrics, stay where they lie and become fp32.
 ShardedGraph shard(const Graph& traced, const std::vector<Placement>& weights,
-                   const ShardingOptions& options, bool anywhere);
+                   const ShardingOptions& options, std::size_t passed);
 
 }  // namespace sennit

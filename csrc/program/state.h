@@ -55,6 +55,7 @@ std::int64_t batch_offset(BatchField field, std::int64_t tokens);
 struct Totals {
   double sum_squares = 0;  ///< of the gradients
   double loss = 0, spare_loss = 0;
+  std::array<double, kMostMetrics> metrics{};
 };
 
 /// A rank's lasting memory. Each of its programs begins with these buffers.

@@ -68,6 +68,7 @@ void MetricsLog::append(const StepResult& result) {
     line.add("first_sample", result.first_sample);
     line.add("samples", result.samples);
   }
+  for (const auto& [name, value] : result.metrics) line.add("model/" + name, value);
   if (result.passed_over) line.add("passed_over", true);
   if (result.validation_loss) line.add("validation_loss", *result.validation_loss);
   const std::string_view text = line.finish();

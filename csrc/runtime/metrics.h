@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@ namespace sennit {
 struct StepResult {
   std::int64_t step = 0;
   double loss = 0, grad_norm = 0, lr = 0;
+  std::map<std::string, double> metrics;  ///< the model's own
   bool skipped = false;
   bool passed_over = false;  ///< skipped because of `data.skip_steps`
   /// The step's positions in the order of `data.train`; none for a batch of the caller's.

@@ -266,6 +266,11 @@ void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
   if (config_.debug.check_finite) check_finite(engine_, step);
 
   result.loss = totals.loss / static_cast<double>(std::max<std::int64_t>(counted_tokens, 1));
+  for (std::size_t i = 0; i < engine_.model().metrics.size(); ++i) {
+    const auto& [name, is_loss] = engine_.model().metrics[i];
+    if (is_loss) result.loss += totals.metrics[i];
+    if (!name.empty()) result.metrics[name] = totals.metrics[i];
+  }
   result.grad_norm = std::sqrt(totals.sum_squares);
   result.skipped = !std::isfinite(totals.sum_squares);
   record_.updates += result.skipped ? 0 : 1;

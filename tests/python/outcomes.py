@@ -112,6 +112,7 @@ def _run(case, report, values, folder):
         steps = trainer if batches is None else (trainer.step(*map(share, b)) for b in batches)
         for result in steps:
             report["results"].append({key: getattr(result, key) for key in _RESULT})
+            report["results"][-1] |= result.metrics
             watch(result.step)
 
 

@@ -94,6 +94,23 @@ class Ops:
     def tanh(self, x):
         return np.tanh(x)
 
+    def sigmoid(self, x):
+        return 1 / (1 + np.exp(-x))
+
+    exp, log, concat = map(staticmethod, (np.exp, np.log, np.hstack))
+
+    def sum(self, x):
+        return x.sum(-1, keepdims=True)
+
+    def mean(self, x):
+        return x.mean(-1, keepdims=True)
+
+    def logsumexp(self, x):
+        return self.mean(x - log_softmax(x))
+
+    def softmax(self, x):
+        return np.exp(log_softmax(x))
+
     def dropout(self, x, rate):
         key = self._next_site() if rate else None
         return x if key is None else x * _kept(fold(key, self._rows), x.shape[1], rate)

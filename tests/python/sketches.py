@@ -1,11 +1,13 @@
 """Models that are written once, and run both on Sennit's tensors and on the reference's arrays.
 
 A sketch is a list of blocks. Each is a function of `f`, which has the functions of sennit.nn and
-also `weight`, and of what the block before it returned.
+also `weight`, and of what the block before it returned. The last may have a `loss` of its logits.
 """
 
 import random
+from collections import Counter
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,9 +29,11 @@ class Sketched(nn.Model):
             self.w.setdefault(name, nn.Parameter(*dims, mean=mean, init_scale=scale, **split))
             return np.zeros(dims)
 
-        _run_on_arrays(blocks, declare, np.zeros((1, 1), int), None)
+        _Run(blocks, declare, *np.zeros((2, 1, 1), int))
         f = SimpleNamespace(**vars(nn), weight=lambda name, *_, **__: self.w[name])
         self.embed, *self.blocks, self.head = (_module(partial(block, f)) for block in blocks)
+        if hasattr(blocks[-1], "loss"):
+            self.loss = partial(blocks[-1].loss, f)
 
 
 def _module(forward):
@@ -38,18 +42,39 @@ def _module(forward):
     return module
 
 
-def _run_on_arrays(blocks, weight, tokens, step):
-    f, values = reference.Ops(tokens.shape[1], tokens.size, step), tokens.ravel()
-    f.weight = weight
-    for block in blocks:
-        values = block(f, *values) if isinstance(values, tuple) else block(f, values)
-        f.next_block()
-    return values
+class _Run(reference.Ops):
+    """A sketch on arrays. It keeps the values that it detaches in `held`, or takes them from it."""
+
+    def __init__(self, blocks, weight, tokens, targets, step=None, held=None):
+        super().__init__(tokens.shape[1], tokens.size, step)
+        self.weight, self.loss, self.metrics = weight, 0, Counter()
+        self._targets, self._counted = targets.ravel(), targets.ravel() != reference.IGNORED
+        self._held, self._detached = {} if held is None else held, count()
+        values = tokens.ravel()
+        for block in blocks:
+            values = block(self, *values) if isinstance(values, tuple) else block(self, values)
+            self.next_block()
+        own = getattr(blocks[-1], "loss", _Run.cross_entropy)(self, values)
+        self.loss += own[self._counted].mean()
+
+    def detach(self, x):
+        return self._held.setdefault(next(self._detached), x)
+
+    def cross_entropy(self, logits):
+        chosen = reference.log_softmax(logits)[self._rows, self._targets * self._counted]
+        return (-chosen * self._counted)[:, None]
+
+    def metric(self, name, value):
+        self.metrics[name] += value[self._counted].mean()
+
+    def add_loss(self, name, term):
+        self.metric(name, term)
+        self.loss += term[self._counted].mean()
 
 
-def reference_loss(blocks, weights, tokens, targets, step=None):
-    logits = _run_on_arrays(blocks, lambda name, *_, **__: weights[f"w.{name}"], tokens, step)
-    return reference.cross_entropy(logits, targets)
+def reference_run(blocks, weights, tokens, targets, step=None, held=None):
+    """Its `loss` and its `metrics`."""
+    return _Run(blocks, lambda name, *_, **__: weights[f"w.{name}"], tokens, targets, step, held)
 
 
 def dense(f, x, name, inputs=WIDTH, outputs=WIDTH, *, split=None, bias=False, heads=None):
@@ -112,7 +137,9 @@ LAYERS = {
     "a norm of each head, after a sum": lambda f, x: dense(
         f,
         f.rms_norm(
-            dense(f, x, "a", outputs=12) + dense(f, x, "b", outputs=12), row(f, "g", 3), per_head=True
+            dense(f, x, "a", outputs=12) + dense(f, x, "b", outputs=12),
+            row(f, "g", 3),
+            per_head=True,
         ),
         "c",
         inputs=12,
@@ -148,6 +175,17 @@ LAYERS = {
         f.tanh(dense(f, x, name, bias=name < "c")) for name in "acbd"
     ),
     "an unused value": _unused_value,
+    "exp, log and powers": lambda f, x: f.log(1 + f.exp(x)) ** 0.5 + 2 / (1 + x**2) ** 1.5,
+    "sigmoid": lambda f, x: f.sigmoid(3 * x),
+    "columns for all": lambda f, x: f.mean(x) * x + (x - f.sum(x * x)) / (1 + f.mean(x**2)),
+    "a number for all": lambda f, x: row(f, "a", 1) * x + f.sum(row(f, "b")),
+    "softmax": lambda f, x: f.softmax(4 * x) + f.logsumexp(x),
+    "matmul": lambda f, x: (
+        x @ f.weight("a", WIDTH, 4) @ (f.weight("b", 4, 5) @ f.weight("c", 5, WIDTH))
+    ),
+    "slices, joined again": lambda f, x: f.concat([x[:, -4:], 2 * x[:, 2:7], x[:, -4:]]),
+    "slices of weights": lambda f, x: f.linear(x[:, :5], f.weight("a", WIDTH, 9)[:, 3:8]),
+    "detach": lambda f, x: x * f.detach(dense(f, x, "a") + x) + dense(f, f.detach(x), "b"),
 }
 
 
@@ -166,8 +204,38 @@ def _soft_capped(f, x):
     return 3 * f.tanh(head(f, x) / 3)
 
 
+def _routed(f, x):
+    """Two experts that every token uses, and terms from the middle of the model."""
+    shares = f.softmax(dense(f, x, "router", outputs=2))
+    f.add_loss("balance", f.sum(shares**2))
+    wide = x @ f.weight("up", WIDTH, 19, split="columns")
+    f.metric("size", f.mean(wide**2))
+    first = f.softmax(wide) @ f.weight("down", 19, WIDTH, split="rows")
+    return shares[:, :1] * first + shares[:, 1:] * dense(f, x, "second", split="column")
+
+
+def _with_z_loss(f, x):
+    logits = head(f, x)
+    f.add_loss("z", 0.1 * f.logsumexp(logits) ** 2)
+    f.metric("cross_entropy", f.cross_entropy(logits))
+    return logits
+
+
+def focal_and_smoothed(f, logits):
+    plain = f.cross_entropy(logits)
+    return (1 - f.exp(-plain)) ** 2 * plain + 0.1 * (f.logsumexp(logits) - f.mean(logits))
+
+
+def with_loss(block, loss):
+    block = partial(block)
+    block.loss = loss
+    return block
+
+
 SKETCHES = {name: [embed, layer, head] for name, layer in LAYERS.items()} | {
     "no layers": [embed, head],
+    "terms of the loss, and metrics": [embed, _routed, _routed, _with_z_loss],
+    "a loss of its own": [embed, _routed, with_loss(_soft_capped, focal_and_smoothed)],
     "a soft-capped head": [embed, _soft_capped],
     "a tied head, and a table that is computed": [
         lambda f, ids: f.embedding(ids, 2 * f.weight("table", VOCAB, WIDTH, split="rows")),
@@ -190,7 +258,7 @@ SKETCHES = {name: [embed, layer, head] for name, layer in LAYERS.items()} | {
 }
 
 
-def _random_block(seed, width, f, *inputs):
+def _random_block(seed, width, every_op, f, *inputs):
     """Up to a dozen ops, each on any earlier values, with weights that are split in any way."""
     dice, values, names = random.Random(seed), list(inputs), iter(range(1000))
 
@@ -231,6 +299,28 @@ def _random_block(seed, width, f, *inputs):
         lambda: f.rotary(value(), width // 4),
         lambda: value() + f.embedding(f.positions(), weight(16, width)),
     ]
+
+    def with_term(add):
+        add(f"{add.__name__}_{dice.randrange(2)}", f.mean(value() ** 2) / 4)
+        return value()
+
+    def rejoined():
+        cut = dice.randrange(1, width)
+        return f.concat([value()[:, cut:], value()[:, :cut]])
+
+    rarer = [
+        *[rejoined] * 2,
+        lambda: value() @ weight(width, width),
+        lambda: f.softmax(value()),
+        lambda: f.exp(f.tanh(value())) / (1 + value() ** 2),
+        lambda: f.log(1 + f.sum(value() ** 2)) * f.tanh(value()),
+        lambda: value() - f.logsumexp(value()) + f.mean(value()),
+        lambda: f.detach(value()) + value(),
+        lambda: f.rms_norm(value(), row(f, f"{seed}_{next(names)}", 2), 0.1, per_head=True),
+        lambda: with_term(f.add_loss),
+        lambda: with_term(f.metric),
+    ]
+    steps += rarer * 2 if every_op else []
     if len(inputs) == 1 and seed.endswith("embed"):
         values = [f.embedding(inputs[0], weight(VOCAB, width))]
     for _ in range(dice.randrange(13)):
@@ -256,7 +346,8 @@ def _random_block(seed, width, f, *inputs):
 
 
 def sketch(name):
-    """One of SKETCHES, or for a number, a tangle of ops that is drawn from it."""
+    """One of SKETCHES, or for a number, a tangle drawn from it: from 1000 up, of every op."""
     if name in SKETCHES:
         return SKETCHES[name]
-    return [partial(_random_block, f"{name}{part}", 8) for part in ("embed", "a", "b", "head")]
+    parts = ("embed", "a", "b", "head")
+    return [partial(_random_block, f"{name}{part}", 8, name >= 1000) for part in parts]

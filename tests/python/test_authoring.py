@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from harness import NO_MODEL, ROOT, VOCAB, on_ranks, tiny
+from outcomes import assert_matches, observe
 from sennit import Refusal, Trainer, nn
+from sketches import Sketched, embed, focal_and_smoothed, head, with_loss
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -46,8 +48,23 @@ MISTAKES = {
     "below 1": lambda m, x, y: nn.dropout(x, 1),
     "make it in __init__": lambda m, x, y: nn.Linear(8, 8)(x),
     "cannot be a condition": lambda m, x, y: x if y else y,
-    "divided only by a number": lambda m, x, y: x / x,
-    "whole number from 1 up": lambda m, x, y: x**0.5,
+    "divided only by a tensor, or a number other than 0": lambda m, x, y: x / 0,
+    "power has to be a number": lambda m, x, y: x**x,
+    r"\[tokens, 8\] cannot be multiplied by \[12, 8\]": lambda m, x, y: x @ m.wide.weight,
+    "second factor cannot depend on the tokens": lambda m, x, y: x @ x,
+    "cut only by a range of its features": lambda m, x, y: x[1:],
+    "takes none of the 8 features": lambda m, x, y: x[:, 8:],
+    "a slice takes floats": lambda m, x, y: nn.positions()[:, :1],
+    "concat takes a list": lambda m, x, y: nn.concat(x),
+    r"concat: the shapes .* \[12, 8\] do not": lambda m, x, y: nn.concat([x, m.wide.weight]),
+    "not whole heads of 8": lambda m, x, y: nn.rms_norm(y, m.wide.weight, per_head=True),
+    "a window is a number of tokens": lambda m, x, y: nn.attention(x, x, x, 4, window=-1),
+    "'ntk' is not implemented": lambda m, x, y: nn.rotary(x, 4, scaling={"type": "ntk"}),
+    "one number for each token": lambda m, x, y: nn.add_loss("z", x),
+    "'z' takes floats": lambda m, x, y: nn.metric("z", nn.positions()),
+    "letters, digits and underscores": lambda m, x, y: nn.metric('a"b', nn.mean(x)),
+    "names both": lambda m, x, y: [add("z", nn.mean(x)) for add in (nn.metric, nn.add_loss)],
+    "at most 16 metrics": lambda m, x, y: [nn.metric(f"m{i}", nn.mean(x)) for i in range(17)],
     "multiply takes a tensor or a number, not ndarray": lambda m, x, y: np.ones(8) * x,
     "add takes a tensor or a number, not ndarray": lambda m, x, y: np.ones(8) - x,
     "takes tensors, not float": lambda m, x, y: nn.gelu(1.0),
@@ -123,6 +140,40 @@ def test_a_mistake_that_only_tensor_ranks_meet_has_its_line_too():
     assert first == second
     assert first.startswith(f"test_authoring.py:{line}: rotary on 2 tensor ranks")
     assert "has to be given its heads" in first
+
+
+LAYOUTS = [
+    {"parallel.tensor": 4, "train.recompute": "selective"},
+    {"parallel.tensor": 4, "parallel.sequence": False, "train.recompute": "full"},
+    {"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.schedule": "zero-bubble"},
+    {"parallel.tensor": 2, "parallel.zero": 3},
+]
+
+
+def test_an_authors_ops_losses_and_metrics_are_the_same_in_any_layout():
+    short = {"train.steps": 2, "train.micro_batch": 2, "optimizer.eps": 1e-3, "watch": [1]}
+    short |= {"data.validation": "validation", "optimizer.lr": 0.003, "debug.shuffle_order": 1}
+    names = ["terms of the loss, and metrics", "a loss of its own", *range(1000, 1010)]
+    models = {name: short | {"sketch": name} for name in names}
+    cases = {
+        (name, index): models[name] | layout
+        for name in names
+        for index, layout in enumerate(LAYOUTS)
+    }
+    narrow = {(name, "bf16"): cases[name, 0] | {"run.precision": "bf16"} for name in names[:2]}
+    exact, ours = observe(1, models), observe(4, cases | narrow)
+    for case in cases | narrow:
+        print(case)
+        assert_matches(ours[case], exact[case[0]], 0.04 if case in narrow else 1e-5)
+
+
+def test_validation_reports_the_cross_entropy_alone():
+    def validation_loss(*blocks):
+        with build(Sketched(blocks), {"data.validation": "validation"}) as trainer:
+            return trainer.evaluate().loss
+
+    own = with_loss(head, focal_and_smoothed)
+    assert validation_loss(embed, own) == validation_loss(embed, head)
 
 
 def test_parameters_are_named_by_their_attributes_and_tied_by_assignment():

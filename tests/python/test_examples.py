@@ -1,5 +1,6 @@
 """The examples run as their comments say."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,17 @@ def test_a_model_of_ones_own_trains_under_all_three_axes(capsys):
     assert "pass --model examples/relu_squared.py:ReluSquared" in capsys.readouterr().err
     assert main([*generate, "--model", "examples/relu_squared.py:ReluSquared"]) == 0
     assert capsys.readouterr().out.startswith("The ")
+
+
+def test_a_loss_of_ones_own_falls_and_is_logged():
+    assert main(["prepare", str(ROOT / "docs"), "-o", "data/docs"]) == 0
+    own = ["model.family=examples/own_loss.py:Smoothed", "model.args=null", "parallel=null"]
+    short = ["train.stop_at=5", "run.threads=1", "run.dir=own"]
+    assert main(["train", "examples/relu_squared.yaml", *own, *short]) == 0
+    first, *_, last = metrics("own")
+    assert last["loss"] < first["loss"]
+    assert first["model/z_loss"] == pytest.approx(1e-4 * math.log(257) ** 2, rel=0.02)
+    assert first["model/inner_rms"] > 0
 
 
 def test_a_loop_of_ones_own_learns_to_reverse_digits():

@@ -10,7 +10,16 @@ from reference import IGNORED, Published, assert_gradients
 from sennit import Refusal, Trainer
 from sennit.hf.export import export
 from sennit.hf.names import counterparts
-from sketches import SKETCHES, WIDTH, Sketched, dense, reference_loss, sketch
+from sketches import (
+    SKETCHES,
+    WIDTH,
+    Sketched,
+    dense,
+    focal_and_smoothed,
+    reference_run,
+    sketch,
+    with_loss,
+)
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -36,10 +45,14 @@ def first_step(blocks, tokens, targets, settings):
 def check(blocks, tokens, targets, settings):
     weights, result, gradients = first_step(blocks, tokens, targets, settings)
 
-    def loss_of(weights):
-        return reference_loss(blocks, weights, tokens, targets, step=1)
+    held = {}
+    expected = reference_run(blocks, weights, tokens, targets, 1, held)
 
-    assert result.loss == pytest.approx(loss_of(weights), rel=2e-6)
+    def loss_of(weights):
+        return reference_run(blocks, weights, tokens, targets, 1, held).loss
+
+    assert result.loss == pytest.approx(expected.loss, rel=2e-6)
+    assert result.metrics == pytest.approx(dict(expected.metrics), rel=1e-5)
     assert_gradients(loss_of, weights, gradients)
     norm = np.linalg.norm(np.concatenate([each.ravel() for each in gradients.values()]))
     assert result.grad_norm == pytest.approx(norm, rel=1e-5)
@@ -54,7 +67,7 @@ def test_each_op_and_each_way_to_combine_them(name):
     check(SKETCHES[name], *random_batch(6, 7), {"train.micro_batch": 3})
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), *range(1000, 1016)])
 def test_tangles_of_ops_with_some_weights_frozen(seed):
     blocks = sketch(seed)
     # At 1 and 8 tokens, an activation has the shape of a vector and of a matrix.
@@ -63,8 +76,8 @@ def test_tangles_of_ops_with_some_weights_frozen(seed):
     check(blocks, *batch, {"model.freeze": frozen, "debug.shuffle_order": seed or None})
 
 
-@pytest.mark.parametrize("capped", [False, True])
-def test_a_loss_of_several_uneven_chunks(capped):
+@pytest.mark.parametrize("kind", ["plain", "capped", "own"])
+def test_a_loss_of_several_uneven_chunks(kind):
     vocab = 2053  # so that a chunk has at most 512 rows
 
     def embed(f, ids):
@@ -72,9 +85,12 @@ def test_a_loss_of_several_uneven_chunks(capped):
 
     def head(f, x):
         logits = dense(f, x, "table", outputs=vocab, bias=True)
-        return 2 * f.tanh(logits / 2) if capped else logits
+        if kind == "own":
+            f.add_loss("z", 0.1 * f.logsumexp(logits) ** 2)
+        return 2 * f.tanh(logits / 2) if kind == "capped" else logits
 
-    check([embed, head], *random_batch(5, 103, vocab), {"train.micro_batch": 5})
+    last = with_loss(head, focal_and_smoothed) if kind == "own" else head
+    check([embed, last], *random_batch(5, 103, vocab), {"train.micro_batch": 5})
 
 
 def scaled(scaling):

@@ -102,7 +102,10 @@ def test_both_exports_compute_what_was_trained(family, targets, modules):
 
     assert main(["export", "tuned", "-o", "adapter", "--adapter"]) == 0
     factors, settings = read_adapter()
-    assert (settings["target_modules"], settings["base_model_name_or_path"]) == (modules, "exported")
+    assert (settings["target_modules"], settings["base_model_name_or_path"]) == (
+        modules,
+        "exported",
+    )
     assert base.loss(TOKENS, TARGETS, adapted(base, factors, settings)) == pytest.approx(loss)
 
 

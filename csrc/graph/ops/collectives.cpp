@@ -26,10 +26,14 @@ const Op all_reduce = {.name = "all_reduce",
                        .kind = Op::Kind::transfer,
                        .shape = unchanged,
                        .gradient = reverse<share>,
-                       .overwrites = 0};
+                       .overwrites = 0,
+                       .row_wise = true};
 
-const Op share = {
-    .name = "share", .kind = Op::Kind::layout, .shape = unchanged, .gradient = reverse<all_reduce>};
+const Op share = {.name = "share",
+                  .kind = Op::Kind::layout,
+                  .shape = unchanged,
+                  .gradient = reverse<all_reduce>,
+                  .row_wise = true};
 
 const Op all_gather = {.name = "all_gather",
                        .kind = Op::Kind::transfer,

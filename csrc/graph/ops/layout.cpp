@@ -10,6 +10,14 @@ Shape resized(Shape shape, Axis axis, std::int64_t length) {
   return shape;
 }
 
+/// Authors cut and join features alone, so each rank needs whole rows.
+void shard_features(Sharder& s) {
+  const Placement rows = s.whole_rows(0);
+  std::vector<ValueId> inputs(s.inputs());
+  for (int i = 0; i < s.inputs(); ++i) inputs[i] = s.input(i, rows);
+  s.emit(inputs, rows);
+}
+
 }  // namespace
 
 const Op ops::slice = {
@@ -18,10 +26,12 @@ const Op ops::slice = {
     .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
       return {resized(in[0], a.get<Axis>("axis"), a.get("size"))};
     },
+    .shard = shard_features,
     .gradient =
         [](Backward& b) {
           b.give(0, b.attributes().get<Axis>("axis"), {b.attributes().get("begin"), b.dy()});
         },
+    .widens = true,
 };
 
 const Op ops::concat = {
@@ -30,9 +40,14 @@ const Op ops::concat = {
     .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
       const auto axis = a.get<Axis>("axis");
       std::int64_t length = 0;
-      for (const Shape& part : in) length += extent(part, axis);
+      for (const Shape& part : in) {
+        require(resized(part, axis, 0) == resized(in[0], axis, 0),
+                "the shapes {} and {} do not match", to_string(in[0]), to_string(part));
+        length += extent(part, axis);
+      }
       return {resized(in[0], axis, length)};
     },
+    .shard = shard_features,
     .gradient =
         [](Backward& b) {
           const auto axis = b.attributes().get<Axis>("axis");
@@ -43,6 +58,16 @@ const Op ops::concat = {
             begin += size;
           }
         },
+    .widens = true,
+};
+
+const Op ops::detach = {
+    .name = "detach",
+    .kind = Op::Kind::layout,
+    .shape = like_first,
+    .shard = [](Sharder& s) { s.emit({s.input(0, s.placement(0))}, s.placement(0)); },
+    .row_wise = true,
+    .widens = true,
 };
 
 const Op ops::accumulate = {
@@ -75,10 +100,10 @@ ValueId slice(Graph& graph, ValueId x, Axis axis, std::int64_t begin, std::int64
   return graph.apply(ops::slice, {x}, {{"axis", axis}, {"begin", begin}, {"size", size}});
 }
 
-ValueId zeros(Graph& graph, Shape shape) {
+ValueId filled(Graph& graph, Shape shape, double value) {
   return graph.apply(
       ops::fill, {},
-      {{"value", 0}, {"dtype", shape.dtype}, {"rows", shape.rows}, {"cols", shape.cols}});
+      {{"value", value}, {"dtype", shape.dtype}, {"rows", shape.rows}, {"cols", shape.cols}});
 }
 
 ValueId cast(Graph& graph, ValueId x, DType dtype) {

@@ -10,14 +10,6 @@ double product_flops(const Shapes& in, const Attributes&) {
   return 2.0 * static_cast<double>(in[0].rows) * static_cast<double>(in[1].size());
 }
 
-const Op linear_input_gradient = {
-    .name = "linear_input_gradient",
-    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
-      return {{in[0].dtype, in[0].rows, in[1].cols}};
-    },
-    .flops = product_flops,
-};
-
 const Op linear_weight_gradient = {
     .name = "linear_weight_gradient",
     .shape = [](const Shapes& in, const Attributes&) -> Shapes {
@@ -70,6 +62,36 @@ void shard_linear(Sharder& s) {
   }
 }
 
+Shapes matmul_shape(const Shapes& in, const Attributes&) {
+  const Shape &x = in[0], &w = in[1];
+  require_floats(x);
+  require(w.rows != kTokens, "the second factor cannot depend on the tokens");
+  require(x.cols == w.rows, "{} cannot be multiplied by {}", to_string(x), to_string(w));
+  return {{x.dtype, x.rows, w.cols}};
+}
+
+/// The three cases of `shard_linear`, with the weight's axes swapped.
+void shard_matmul(Sharder& s) {
+  const auto multiply = [&](Placement x, Placement w, Placement y) {
+    s.result({s.graph.apply(linear_input_gradient, {s.input(0, x), s.input(1, w)}), y});
+  };
+  const Placement weight = s.summed(1);
+  if (weight.splits(Axis::columns)) return multiply(kShared, weight, weight);
+  if (!weight.splits(Axis::rows)) {
+    return multiply(s.whole_rows(0), s.options.tensor.whole(), s.whole_rows(0));
+  }
+  require(weight.parts == s.options.tensor.size, "each rank needs its own part of the input");
+  multiply(Placement::split(Axis::columns, weight.parts), weight, kPartial);
+}
+
+void shard_row_sum(Sharder& s) {
+  const bool in_terms = s.placement(0) == Placement::split(Axis::columns, s.options.tensor.size);
+  const Placement placement = in_terms ? s.placement(0) : s.whole_rows(0);
+  const ValueId x = s.input(0, placement);
+  const ValueId ones = filled(s.graph, {s.graph.shape(x).dtype, s.graph.shape(x).cols, 1}, 1);
+  s.result({s.graph.apply(linear_input_gradient, {x, ones}), in_terms ? kPartial : placement});
+}
+
 void shard_embedding(Sharder& s) {
   const Placement table = s.summed(1);
   const Attributes ids{{"first_id", s.options.tensor.box(s.logical(1), table).rows.begin}};
@@ -96,6 +118,30 @@ const Op linear = {
         },
     .flops = product_flops,
     .row_wise = true,
+};
+
+const Op linear_input_gradient = {
+    .name = "linear_input_gradient",
+    .shape = matmul_shape,
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.graph.apply(linear, {b.dy(), b.x(1), kNone}));
+          b.give(1, b.graph.apply(linear_weight_gradient, {b.x(0), b.dy()}));
+        },
+    .flops = product_flops,
+    .row_wise = true,
+};
+
+const Op matmul = {.name = "matmul", .shape = matmul_shape, .shard = shard_matmul};
+
+const Op row_sum = {
+    .name = "sum",
+    .shape = [](const Shapes& in, const Attributes&) -> Shapes {
+      require_floats(in[0]);
+      return {{in[0].dtype, in[0].rows, 1}};
+    },
+    .shard = shard_row_sum,
+    .widens = true,
 };
 
 const Op column_sum = {

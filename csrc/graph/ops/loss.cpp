@@ -5,10 +5,13 @@
 namespace sennit::ops {
 namespace {
 
-Shapes one_per_row(const Shapes& in, const Attributes&) { return {{DType::f32, in[0].rows, 1}}; }
+Shapes one_per_row(const Shapes& in, const Attributes&) {
+  require_floats(in[0]);
+  return {{DType::f32, in[0].rows, 1}};
+}
 
 /// No gradient passes here: that of `cross_entropy` covers both ways from the logits.
-const Op logsumexp = {.name = "logsumexp", .shape = one_per_row, .row_wise = true};
+const Op slice_logsumexp = {.name = "logsumexp", .shape = one_per_row, .row_wise = true};
 
 const Op cross_entropy_backward = {
     .name = "cross_entropy_backward",
@@ -32,7 +35,7 @@ void shard_loss(Sharder& s) {
   const bool by_ids = s.placement(0) == Placement::split(Axis::columns, tensor.size);
   const Placement placement = by_ids ? s.placement(0) : s.whole_rows(0);
   const ValueId logits = s.input(0, placement), targets = s.input(1, by_ids ? kShared : placement);
-  ValueId parts = s.graph.apply(logsumexp, {logits});
+  ValueId parts = s.graph.apply(slice_logsumexp, {logits});
   if (by_ids) parts = s.graph.apply(stack, {parts}, {{"ranks", tensor.size}});
   const Attributes ids{{"first_id", tensor.box(s.logical(0), placement).cols.begin}};
   // A token's loss is reported by the one rank that holds its target.
@@ -40,9 +43,41 @@ void shard_loss(Sharder& s) {
       {s.graph.apply(cross_entropy, {logits, targets, parts}, ids), by_ids ? kPartial : placement});
 }
 
+/// Over split features, it is that of the ranks' own results, side by side.
+void shard_logsumexp(Sharder& s) {
+  const TensorAxis& tensor = s.options.tensor;
+  const Placement split = Placement::split(Axis::columns, tensor.size);
+  if (s.placement(0) != split) return s.emit({s.input(0, s.whole_rows(0))}, s.whole_rows(0));
+  const Placed own{s.graph.apply(logsumexp, {s.input(0, split)}), split};
+  const ValueId all = s.convert(own, {DType::f32, s.logical(0).rows, tensor.size}, tensor.whole());
+  s.result({s.graph.apply(logsumexp, {all}), tensor.whole()});
+}
+
 }  // namespace
 
-const Op token_loss = {.name = "token_loss", .shape = one_per_row, .shard = shard_loss};
+const Op token_loss = {
+    .name = "cross_entropy",
+    .shape =
+        [](const Shapes& in, const Attributes& a) {
+          require(in[0].rows == kTokens, "it applies to activations, not weights");
+          return one_per_row(in, a);
+        },
+    .shard = shard_loss,
+    .widens = true,
+};
+
+const Op logsumexp = {
+    .name = "logsumexp",
+    .shape = one_per_row,
+    .shard = shard_logsumexp,
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.graph.apply(cross_entropy_backward, {b.dy(), b.x(0), kNone, b.y(0)},
+                                  {{"first_id", 0}}));
+        },
+    .row_wise = true,
+    .widens = true,
+};
 
 const Op sum = {
     .name = "sum",

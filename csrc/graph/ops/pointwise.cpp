@@ -8,9 +8,17 @@ namespace {
 Shapes binary_shape(const Shapes& in, const Attributes&) {
   require_floats(in[0]);
   require_floats(in[1]);
-  require(in[0].cols == in[1].cols && (in[0].rows == in[1].rows || in[1].rows == 1),
+  require((in[0].cols == in[1].cols || in[1].cols == 1) &&
+              (in[0].rows == in[1].rows || in[1].rows == 1),
           "the shapes {} and {} do not match", to_string(in[0]), to_string(in[1]));
   return {in[0]};
+}
+
+/// A column, repeated by a product with a row of ones. Kernels repeat only rows by themselves.
+ValueId spread(Graph& graph, ValueId x, std::int64_t width) {
+  const Shape shape = graph.shape(x);
+  if (shape.cols == width) return x;
+  return graph.apply(linear_input_gradient, {x, filled(graph, {shape.dtype, 1, width}, 1)});
 }
 
 /// A split of the features, on either side, is kept: it cost nothing, and undoing it would.
@@ -18,7 +26,33 @@ void shard_binary(Sharder& s) {
   const bool second_leads =
       s.placement(1).splits(Axis::columns) && !s.placement(0).splits(Axis::columns);
   const Placement placement = s.summed(second_leads ? 1 : 0);
-  s.emit({s.input(0, placement), s.beside(1, placement)}, placement);
+  const ValueId a = s.input(0, placement), b = s.beside(1, placement);
+  s.emit({a, spread(s.graph, b, s.graph.shape(a).cols)}, placement);
+}
+
+void shard_unary(Sharder& s) { s.emit({s.input(0, s.summed(0))}, s.summed(0)); }
+
+/// A function of one element, whose gradient is the output's times its `slope`.
+template <ValueId (*slope)(Backward&)>
+constexpr Op function_named(std::string_view name) {
+  return {.name = name,
+          .shape = like_first,
+          .shard = shard_unary,
+          .gradient =
+              [](Backward& b) {
+                b.give(0, b.graph.apply(multiply, {b.dy(), slope(b)}));
+              },
+          .overwrites = 0,
+          .row_wise = true,
+          .widens = true};
+}
+
+ValueId exp_slope(Backward& b) { return b.y(0); }
+ValueId log_slope(Backward& b) { return b.graph.apply(power, {b.x(0)}, {{"exponent", -1}}); }
+ValueId power_slope(Backward& b) {
+  const auto exponent = b.attributes().get<double>("exponent");
+  const ValueId lower = b.graph.apply(power, {b.x(0)}, {{"exponent", exponent - 1}});
+  return b.graph.apply(affine, {lower}, {{"scale", exponent}, {"shift", 0}});
 }
 
 /// The second operand's gradient, summed over the rows if it was one row for all.
@@ -59,6 +93,7 @@ const Op add = {
         },
     .overwrites = 0,
     .row_wise = true,
+    .widens = true,
 };
 
 const Op multiply = {
@@ -72,19 +107,25 @@ const Op multiply = {
         },
     .overwrites = 0,
     .row_wise = true,
+    .widens = true,
 };
 
 const Op affine = {
     .name = "affine",
     .shape = like_first,
-    .shard = [](Sharder& s) { s.emit({s.input(0, s.summed(0))}, s.summed(0)); },
+    .shard = shard_unary,
     .gradient =
         [](Backward& b) {
           b.give(0, b.graph.apply(affine, {b.dy()}, b.attributes().with("shift", 0)));
         },
     .overwrites = 0,
     .row_wise = true,
+    .widens = true,
 };
+
+const Op exp = function_named<exp_slope>("exp");
+const Op log = function_named<log_slope>("log");
+const Op power = function_named<power_slope>("power");
 
 /// Authors give no gate; fusion finds it.
 const Op activation = {
@@ -101,6 +142,7 @@ const Op activation = {
           b.give(1, d[1]);
         },
     .row_wise = true,
+    .widens = true,
 };
 
 /// Authors give no key; sharding adds it.
@@ -118,6 +160,7 @@ const Op dropout = {
           b.give(0, b.graph.apply(dropout, {b.dy(), b.x(1)}, b.attributes()));
         },
     .overwrites = 0,
+    .widens = true,
 };
 
 }  // namespace sennit::ops

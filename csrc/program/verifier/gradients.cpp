@@ -57,7 +57,7 @@ std::vector<int> live_weights(const Graph& graph) {
     if (!live[value]) continue;
     const auto& [shape, producer, slot] = graph.values[value];
     if (slot.kind == Slot::Kind::weight) slots.push_back(slot.index);
-    if (producer < 0) continue;
+    if (producer < 0 || graph.nodes[producer].op == &ops::detach) continue;
     for (const ValueId input : graph.nodes[producer].inputs) {
       if (input != kNone) live[input] = true;
     }

@@ -145,6 +145,10 @@ class RoutineCheck {
       }
       case constant: return lies_at(state.constants[slot.index]);
       case loss:
+        if (slot.index >= 2) {
+          return lies_at(state.totals,
+                         offsetof(Totals, metrics) + (slot.index - 2) * sizeof(double));
+        }
         return lies_at(state.totals,
                        slot.index == 0 ? offsetof(Totals, loss) : offsetof(Totals, spare_loss));
       case batch: {

@@ -22,7 +22,7 @@ _ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
 
 
 def export(run: str, folder: Path, dtype: str | None, adapter: bool = False) -> str:
-    """Writes a checkpoint's weights or its adapter as a Hugging Face folder, and says what it did."""
+    """Writes a checkpoint's weights or adapter as a Hugging Face folder, and says what it did."""
     checkpoint = Checkpoint(run)
     described = Description.from_json(checkpoint.model)
     dtype = dtype or {"fp32": "float32", "bf16": "bfloat16"}[checkpoint.precision]
@@ -42,7 +42,9 @@ def export(run: str, folder: Path, dtype: str | None, adapter: bool = False) -> 
         files[_ADAPTER[1]] = _as_json(weights.adapter_settings())
         shapes = {name: factor.shape for name, factor in factors.items()}
         _write(folder, _ADAPTER, dtype, shapes, factors.values(), files)
-        return f"exported the adapter of {done}; it is for {lora.base or 'the weights it began from'}"
+        return (
+            f"exported the adapter of {done}; it is for {lora.base or 'the weights it began from'}"
+        )
 
     if settings is not None:
         files[_MODEL[1]] = _as_json(settings)

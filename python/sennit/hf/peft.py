@@ -50,7 +50,9 @@ class SavedWeights:
         # Servers expect short names, which will do unless they would take in other modules too.
         short = sorted({module.rpartition(".")[2] for module in self._a_of})
         weights = tuple(f".{end}.weight" for end in short)
-        reached = [name for name in counterparts(self._family, self.shapes) if name.endswith(weights)]
+        reached = [
+            name for name in counterparts(self._family, self.shapes) if name.endswith(weights)
+        ]
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",

@@ -2,19 +2,29 @@
 
 from sennit.nn.functions import (
     attention,
+    concat,
+    detach,
     dropout,
     embedding,
+    exp,
     gelu,
     layer_norm,
     linear,
+    log,
+    logsumexp,
+    mean,
     positions,
     relu,
     rms_norm,
     rotary,
+    sigmoid,
     silu,
+    softmax,
+    sum,  # noqa: A004
     tanh,
 )
 from sennit.nn.layers import Attention, Embedding, LayerNorm, Linear, RMSNorm
+from sennit.nn.losses import add_loss, cross_entropy, metric
 from sennit.nn.module import Model, Module
 from sennit.nn.tensor import Parameter, Tensor
 
@@ -28,16 +38,28 @@ __all__ = [
     "Parameter",
     "RMSNorm",
     "Tensor",
+    "add_loss",
     "attention",
+    "concat",
+    "cross_entropy",
+    "detach",
     "dropout",
     "embedding",
+    "exp",
     "gelu",
     "layer_norm",
     "linear",
+    "log",
+    "logsumexp",
+    "mean",
+    "metric",
     "positions",
     "relu",
     "rms_norm",
     "rotary",
+    "sigmoid",
     "silu",
+    "softmax",
+    "sum",
     "tanh",
 ]

@@ -1,6 +1,6 @@
 """The ops, as functions of tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from sennit._core import Activation
 from sennit.nn.recorder import author_line, recorder, refuse
 from sennit.nn.rope import check_scaling, rotations
-from sennit.nn.tensor import Tensor, apply
+from sennit.nn.tensor import COLUMNS, Tensor, apply
 
 
 def positions() -> Tensor:
@@ -53,6 +53,52 @@ def relu(x: Tensor) -> Tensor:
 
 def tanh(x: Tensor) -> Tensor:
     return apply("activation", x, optional=[None], function=Activation.tanh.value)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return tanh(x / 2) / 2 + 0.5
+
+
+def exp(x: Tensor) -> Tensor:
+    return apply("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return apply("log", x)
+
+
+def sum(x: Tensor) -> Tensor:  # noqa: A001
+    """Of each row, as a column."""
+    return apply("sum", x)
+
+
+def mean(x: Tensor) -> Tensor:
+    """Of each row, as a column."""
+    return sum(x) / x.features
+
+
+def logsumexp(x: Tensor) -> Tensor:
+    """Of each row, as a column."""
+    return apply("logsumexp", x)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """Of each row."""
+    return exp(-logsumexp(x) + x)
+
+
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    """Their features, side by side."""
+    if not isinstance(parts, Sequence) or not parts:
+        refuse("concat takes a list of tensors")
+    joined = apply("concat", *parts, axis=COLUMNS)
+    joined._require_floats("concat")
+    return joined
+
+
+def detach(x: Tensor) -> Tensor:
+    """The same values, through which no gradient passes."""
+    return apply("detach", x)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sennit import _core
 from sennit.nn.adapter import Adapter
+from sennit.nn.losses import add_term
 from sennit.nn.recorder import Recorder
 from sennit.nn.tensor import Parameter, Tensor
 
@@ -31,6 +32,7 @@ class Model(Module):
     """`embed` takes the tokens, each of `blocks` what came before it, and `head` gives the logits.
 
     Each of them is a unit of pipeline placement and recomputation, and may return a tuple.
+    A method `loss(logits)`, which gives a number for each token, replaces their cross-entropy.
     """
 
     embed: Module
@@ -108,4 +110,7 @@ def trace(
                 raise _core.Refusal(f"{name} has to return a tensor or a tuple of tensors")
             graph.outputs = [output._value() for output in outputs]
             passed = [graph.shape(output) for output in graph.outputs]
+            if name == "head" and hasattr(model, "loss"):
+                traced.has_own_loss = True
+                add_term("", model.loss(outputs[0]), is_loss=True)
     return traced

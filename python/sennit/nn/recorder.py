@@ -38,21 +38,25 @@ class Recorder:
     adapters: dict[object, Callable[[Any], Any]]
     """By the weights that they update."""
     constants: dict[Hashable, tuple[int, int, int]] = field(default_factory=dict)
+    metrics: dict[str, bool] = field(default_factory=dict)
+    """Whether each is a term of the loss."""
     # Of the block at hand.
     name: str = ""
     graph: _core.Graph = field(default_factory=_core.Graph)
     slots: dict[int, int] = field(default_factory=dict)
+    terms: list[tuple[int, int]] = field(default_factory=list)
     random_sites: int = 0
 
     @contextmanager
     def block(self, name: str) -> Iterator[_core.Graph]:
-        self.name, self.graph, self.slots, self.random_sites = name, _core.Graph(), {}, 0
+        self.name, self.graph = name, _core.Graph()
+        self.slots, self.terms, self.random_sites = {}, [], 0
         token = _current.set(self)
         try:
             yield self.graph
         finally:
             _current.reset(token)
-        self.model.add_block(name, self.graph, list(self.slots))
+        self.model.add_block(name, self.graph, list(self.slots), self.terms)
 
     def weight(self, parameter: object, rows: int, cols: int) -> int:
         if parameter not in self.parameter_ids:
@@ -66,6 +70,16 @@ class Recorder:
             self.model.add_constant(values)
             self.constants[key] = (len(self.constants), values.shape[0], values.shape[1])
         return self.graph.constant(*self.constants[key])
+
+    def add_term(self, name: str, value: int, is_loss: bool) -> None:
+        if name not in self.metrics:
+            if len(self.metrics) == _core.MOST_METRICS:
+                refuse(f"a model has at most {_core.MOST_METRICS} metrics and terms of its loss")
+            self.metrics[name] = is_loss
+            self.model.add_metric(name, is_loss)
+        if self.metrics[name] != is_loss:
+            refuse(f"'{name}' names both a metric and a term of the loss")
+        self.terms.append((value, list(self.metrics).index(name)))
 
     def random_site(self) -> int:
         self.random_sites += 1

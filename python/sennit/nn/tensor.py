@@ -10,6 +10,7 @@ import numpy as np
 from sennit import _core
 from sennit.nn.recorder import author_line, recorder, refuse
 
+COLUMNS = 1
 _Whole = int | np.integer
 _Number = _Whole | float | np.floating
 
@@ -38,8 +39,16 @@ class Tensor:
     def _combine(self, op: str, other: Tensor) -> Tensor:
         if not isinstance(other, Tensor):
             refuse(f"{op} takes a tensor or a number, not {type(other).__name__}")
-        # Of the two operands, only the second may be one row for all.
-        return apply(op, other, self) if self._rows() == 1 else apply(op, self, other)
+        # Of the two operands, only the second may be one row or one column for all.
+        swap = other._covers(self) and not self._covers(other)
+        return apply(op, other, self) if swap else apply(op, self, other)
+
+    def _covers(self, other: Tensor) -> bool:
+        return other._rows() in (1, self._rows()) and other.features in (1, self.features)
+
+    def _require_floats(self, what: str) -> None:
+        if recorder().graph.holds_ids(self._value()):
+            refuse(f"{what} takes floats, not ids")
 
     def __add__(self, other: Tensor | float) -> Tensor:
         if isinstance(other, _Number):
@@ -65,14 +74,34 @@ class Tensor:
             return -self + other
         return apply("affine", self, scale=-1, shift=other)
 
-    def __truediv__(self, other: float) -> Tensor:
-        if not isinstance(other, _Number) or other == 0:
-            refuse("a tensor can be divided only by a number other than 0")
+    def __truediv__(self, other: Tensor | float) -> Tensor:
+        if not isinstance(other, Tensor) and (not isinstance(other, _Number) or other == 0):
+            refuse("a tensor can be divided only by a tensor, or a number other than 0")
         return self * (1 / other)
 
-    def __pow__(self, exponent: int) -> Tensor:
-        if not isinstance(exponent, _Whole) or exponent < 1:
-            refuse(f"a tensor's power has to be a whole number from 1 up, not {exponent!r}")
+    def __rtruediv__(self, other: float) -> Tensor:
+        return self**-1 if isinstance(other, _Number) and other == 1 else self**-1 * other
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return apply("matmul", self, other)
+
+    def __getitem__(self, key: tuple[slice, slice]) -> Tensor:
+        """Some of the features, as `x[:, a:b]`."""
+        match key:
+            case (slice(start=None, stop=None, step=None), slice(step=None | 1) as features):
+                begin, end, _ = features.indices(self.features)
+            case _:
+                refuse("a tensor is cut only by a range of its features, as in x[:, 2:5]")
+        if begin >= end:
+            refuse(f"the slice takes none of the {self.features} features")
+        self._require_floats("a slice")
+        return apply("slice", self, axis=COLUMNS, begin=begin, size=end - begin)
+
+    def __pow__(self, exponent: float) -> Tensor:
+        if not isinstance(exponent, _Number) or exponent == 0:
+            refuse("a tensor's power has to be a number other than 0")
+        if exponent < 1 or exponent % 1:
+            return apply("power", self, exponent=exponent)
         if exponent == 1:
             return self
         half = self ** (exponent // 2)

@@ -117,6 +117,26 @@ TEST_CASE("affine scales and shifts") {
   });
 }
 
+TEST_CASE("exp, log and power") {
+  for (const DType dtype : {f32, bf16}) {
+    Values x = noise({dtype, 5, 37});  // half of it is outside the domain of a root or a logarithm
+    x(1, 0) = kNan;
+    x(2, 36) = 0;
+    const auto check = [&](const char* name, double exponent, const auto& function) {
+      INFO(name << " " << exponent);
+      Trial t;
+      const Operand in = t.input(x);
+      const Values y = tabulate(x, [&](auto r, auto c) { return function(x(r, c)); });
+      t.call(name, {in}, {t.output_over(in, y)}, {{"exponent", exponent}}).check();
+    };
+    check("exp", 0, [](double value) { return std::exp(value); });
+    check("log", 0, [](double value) { return std::log(value); });
+    for (const double exponent : {-1.0, 0.5, -2.5}) {
+      check("power", exponent, [&](double value) { return std::pow(value, exponent); });
+    }
+  }
+}
+
 double activate(Activation function, double x) {
   switch (function) {
     case Activation::gelu:
@@ -355,11 +375,16 @@ TEST_CASE("the loss joins slices of the vocabulary") {
       const Values dlogits = tabulate(shape, [&](auto r, auto c) {
         return dloss(r, 0) * (std::exp(logits(r, c) - given(r, 0)) - (c == target(r) ? 1 : 0));
       });
+      const Values dlse = tabulate(shape, [&](auto r, auto c) {
+        return dloss(r, 0) * std::exp(logits(r, c) - given(r, 0));
+      });
       Trial t;
       const Operand in = t.input(logits), in_targets = t.input(targets);
       t.call("logsumexp", {in}, {t.output(own)})
           .call("cross_entropy", {in, in_targets, t.input(parts)}, {t.output(loss), t.output(lse)},
                 {{"first_id", first_id}})
+          .call("cross_entropy_backward", {t.input(dloss), in, {}, t.input(given)},
+                {t.output(dlse)}, {{"first_id", first_id}})
           .call("cross_entropy_backward", {t.input(dloss), in, in_targets, t.input(given)},
                 {t.output_over(in, dlogits)}, {{"first_id", first_id}})
           .check();

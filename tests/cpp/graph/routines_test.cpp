@@ -173,7 +173,14 @@ TEST_CASE("whole logits never exist, and none is computed twice") {
                              .keep = GENERATE(Keep::all, Keep::costly, Keep::inputs),
                              .split_backward = GENERATE(false, true),
                              .loss_rows = rows};
-  const auto blocks = compile(make_model({.vocab = vocabulary}), options);
+  Model model = make_model({.vocab = vocabulary});
+  if (GENERATE(false, true)) {  // with a z-loss
+    Block& last = model.blocks.back();
+    const ValueId z = last.graph.apply(ops::logsumexp, last.graph.outputs);
+    last.terms.push_back({last.graph.apply(ops::multiply, {z, z})});
+    model.metrics.push_back({"z", true});
+  }
+  const auto blocks = compile(model, options);
   const CompiledBlock& head = *blocks.back();
   CHECK(count(head, "linear") == tokens / rows);
   CHECK(count(head, Phase::forward, "linear_weight_gradient") ==

@@ -1,4 +1,5 @@
 // Kernels whose every output element depends on the same element of their inputs.
+#include <cmath>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/kernels/elementwise.cpp"
@@ -71,16 +72,49 @@ Work multiply(Binding& call) {
   return binary<T>(call, [](Floats a, Floats b) SENNIT_INLINE { return a * b; });
 }
 
-template <class T>
-Work affine(Binding& call) {
+template <class T, class Function>
+Work unary(Binding& call, Function function) {
   const auto x = call.input<T>("x");
   const auto y = call.output<T>("y", like(x));
-  const auto scale = call.attribute<float>("scale"), shift = call.attribute<float>("shift");
   return [=](const Context& context) {
     for_elements(context.team, like(y), [=](int64_t row, auto at) SENNIT_INLINE {
-      at.set(y[row], hn::MulAdd(splat(scale), at.get(x[row]), splat(shift)));
+      at.set(y[row], function(at.get(x[row])));
     });
   };
+}
+
+template <class T>
+Work affine(Binding& call) {
+  const auto scale = call.attribute<float>("scale"), shift = call.attribute<float>("shift");
+  return unary<T>(
+      call, [=](Floats x) SENNIT_INLINE { return hn::MulAdd(splat(scale), x, splat(shift)); });
+}
+
+template <class T>
+Work exponential(Binding& call) {
+  return unary<T>(call, [](Floats x) SENNIT_INLINE { return exp(x); });
+}
+
+/// For functions that models apply to a few numbers a token, where the C library is fast enough.
+template <class T, class Function>
+Work lane_by_lane(Binding& call, Function function) {
+  return unary<T>(call, [=](Floats x) SENNIT_INLINE {
+    float lanes[kLanes];
+    store(lanes, x);
+    for (float& lane : lanes) lane = function(lane);
+    return load(lanes);
+  });
+}
+
+template <class T>
+Work logarithm(Binding& call) {
+  return lane_by_lane<T>(call, [](float x) { return std::log(x); });
+}
+
+template <class T>
+Work power(Binding& call) {
+  const auto exponent = call.attribute<float>("exponent");
+  return lane_by_lane<T>(call, [=](float x) { return std::pow(x, exponent); });
 }
 
 template <class T>
@@ -202,6 +236,9 @@ constexpr Kernel kKernels[] = {
     {"add", add<float>, add<BFloat16>},
     {"multiply", multiply<float>, multiply<BFloat16>},
     {"affine", affine<float>, affine<BFloat16>},
+    {"exp", exponential<float>, exponential<BFloat16>},
+    {"log", logarithm<float>, logarithm<BFloat16>},
+    {"power", power<float>, power<BFloat16>},
     {"dropout", dropout<float>, dropout<BFloat16>},
     {"activation", activation<float>, activation<BFloat16>},
     {"activation_backward", activation_backward<float>, activation_backward<BFloat16>},

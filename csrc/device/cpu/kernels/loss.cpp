@@ -62,14 +62,14 @@ template <class T>
 Work cross_entropy_backward(Binding& call) {
   const auto dloss = call.input<float>("dloss", {kAny, 1});
   const auto logits = call.input<T>("logits", {dloss.rows, kAny});
-  const auto targets = call.input<std::int32_t>("targets", like(dloss));
+  const auto targets = call.optional_input<std::int32_t>("targets", like(dloss));
   const auto lse = call.input<float>("lse", like(dloss));
   const auto dlogits = call.output<T>("dlogits", like(logits));
   const int64_t first_id = call.attribute("first_id");
   return [=](const Context& context) {
     for_spans(context.team, like(logits), [&](int64_t row, Range range, int /*part*/) {
       const Floats weight = splat(*dloss[row]), offset = splat(*lse[row]);
-      const int64_t target = *targets[row] - first_id;
+      const int64_t target = targets ? *targets[row] - first_id : -1;
       for_vectors(range, [=, from = logits[row], to = dlogits[row]](auto at) SENNIT_INLINE {
         Floats error = exp(at.get(from) - offset);
         if (const int64_t lane = target - at.first; HWY_UNLIKELY(lane >= 0 && lane < kLanes)) {

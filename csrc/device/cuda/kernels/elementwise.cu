@@ -58,14 +58,39 @@ Work binary(Binding& call) {
   });
 }
 
-template <class T>
-Work affine(Binding& call) {
+struct Affine {
+  explicit Affine(const Binding& call)
+      : scale(call.attribute<float>("scale")), shift(call.attribute<float>("shift")) {}
+  __device__ float operator()(float x) const { return fmaf(scale, x, shift); }
+
+  float scale, shift;
+};
+
+struct Exponential {
+  explicit Exponential(const Binding& /*call*/) {}
+  __device__ float operator()(float x) const { return expf(x); }
+};
+
+struct Logarithm {
+  explicit Logarithm(const Binding& /*call*/) {}
+  __device__ float operator()(float x) const { return logf(x); }
+};
+
+struct Power {
+  explicit Power(const Binding& call) : exponent(call.attribute<float>("exponent")) {}
+  __device__ float operator()(float x) const { return powf(x, exponent); }
+
+  float exponent;
+};
+
+template <class T, class Function>
+Work unary(Binding& call) {
   const auto x = call.input<T>("x");
   const auto y = call.output<T>("y", like(x));
-  const auto scale = call.attribute<float>("scale"), shift = call.attribute<float>("shift");
+  const Function function(call);
   return for_packs(Packs<kPack<T>>(y), [=] __device__(Pack<kPack<T>> at) {
     const auto xs = at.get(x);
-    at.set(y, at.map([&](int i) { return fmaf(scale, xs[i], shift); }));
+    at.set(y, at.map([&](int i) { return function(xs[i]); }));
   });
 }
 
@@ -173,7 +198,10 @@ constexpr Kernel kKernels[] = {
     {"copy", copy_as<float, float>, copy_bf16},
     {"add", binary<float, true>, binary<BFloat16, true>},
     {"multiply", binary<float, false>, binary<BFloat16, false>},
-    {"affine", affine<float>, affine<BFloat16>},
+    {"affine", unary<float, Affine>, unary<BFloat16, Affine>},
+    {"exp", unary<float, Exponential>, unary<BFloat16, Exponential>},
+    {"log", unary<float, Logarithm>, unary<BFloat16, Logarithm>},
+    {"power", unary<float, Power>, unary<BFloat16, Power>},
     {"dropout", dropout<float>, dropout<BFloat16>},
     {"activation", activation<float>, activation<BFloat16>},
     {"activation_backward", activation_backward<float>, activation_backward<BFloat16>},

@@ -56,14 +56,14 @@ template <class T>
 Work cross_entropy_backward(Binding& call) {
   const auto dloss = call.input<float>("dloss", {kAny, 1});
   const auto logits = call.input<T>("logits", {dloss.rows, kAny});
-  const auto targets = call.input<std::int32_t>("targets", like(dloss));
+  const auto targets = call.optional_input<std::int32_t>("targets", like(dloss));
   const auto lse = call.input<float>("lse", like(dloss));
   const auto dlogits = call.output<T>("dlogits", like(logits));
   const int64_t first_id = call.attribute("first_id");
   return for_packs(Packs<kPack<T>>(logits), [=] __device__(Pack<kPack<T>> at) {
     const auto xs = at.get(logits);
     const float weight = *dloss[at.row], offset = *lse[at.row];
-    const int64_t hot = *targets[at.row] - first_id - at.col;
+    const int64_t hot = targets ? *targets[at.row] - first_id - at.col : -1;
     at.set(dlogits,
            at.map([&](int i) { return weight * (expf(xs[i] - offset) - (i == hot ? 1 : 0)); }));
   });

@@ -1,0 +1,34 @@
+"""What a model adds to its loss, and to its log."""
+
+from sennit import _core
+from sennit.nn.recorder import recorder, refuse
+from sennit.nn.tensor import Tensor, apply
+
+
+def cross_entropy(logits: Tensor) -> Tensor:
+    """Each token's loss on its target, as a column. It is 0 for a token that does not count."""
+    return apply("cross_entropy", logits, Tensor(recorder().graph.targets()))
+
+
+def add_loss(name: str, term: Tensor) -> None:
+    """Adds the mean of a column over the step's counted tokens to the loss, and logs it."""
+    add_term(_checked(name), term, is_loss=True)
+
+
+def metric(name: str, value: Tensor) -> None:
+    """Logs the mean of a column over the step's counted tokens. Those of one name are summed."""
+    add_term(_checked(name), value, is_loss=False)
+
+
+def add_term(name: str, term: object, is_loss: bool) -> None:
+    what = f"'{name}'" if name else "the model's loss"
+    if not isinstance(term, Tensor) or (term._rows(), term.features) != (_core.TOKENS, 1):
+        refuse(f"{what} has to be a tensor with one number for each token; nn.mean gives one")
+    term._require_floats(what)
+    recorder().add_term(name, term._value(), is_loss)
+
+
+def _checked(name: str) -> str:
+    if not isinstance(name, str) or not (name.isascii() and name.isidentifier()):
+        refuse(f"a name for the log is made of letters, digits and underscores, not {name!r}")
+    return name
