@@ -3,6 +3,7 @@
 # make test-interop  holds published models and our exports to transformers and PEFT
 # make demo       trains a small model on Python's own source, and prints a sample
 # make lint       checks the code; `make format` mends what it can
+# make fuzz       fuzzes each parser for FUZZ_SECONDS, with Clang and its sanitizers
 # make reference  rewrites the table of keys in docs/configuration.md
 # make gpu-check  tests and times real GPUs, with no network, from what `make gpu-bundle` packs
 # make clean      removes the build, and keeps .venv, data and runs
@@ -16,6 +17,9 @@ GPU_CHECK_ARGS ?=
 # For `make test-interop`: a Python with PyTorch, transformers and PEFT, and some English prose.
 PEER_PYTHON ?= $(PYTHON)
 INTEROP_TEXT ?= LICENSE
+FUZZ_SECONDS ?= 600
+# Names of files in tests/fuzz. None is all.
+FUZZ_TARGETS ?=
 
 BIN := .venv/bin
 CONFIGURE = cmake -S . -B build -G Ninja --log-level=WARNING \
@@ -35,7 +39,8 @@ STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("s
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: all core configure-tests test test-interop demo lint format reference gpu-bundle gpu-check clean checkers
+.PHONY: all core configure-tests test test-interop fuzz demo lint format reference
+.PHONY: gpu-bundle gpu-check clean checkers
 .NOTPARALLEL:
 
 # The CUDA plug-in is built where nvcc is found.
@@ -90,6 +95,12 @@ format: checkers
 	@clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+fuzz: .venv/.installed
+	third_party/install.sh --fuzz
+	CC=clang CXX=clang++ cmake -S tests/fuzz -B build/fuzz -G Ninja --log-level=WARNING
+	cmake --build build/fuzz -j $(JOBS)
+	$(BIN)/python tests/fuzz/run.py build/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 reference: core
 	$(BIN)/python tests/python/test_config_reference.py

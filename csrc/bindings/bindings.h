@@ -5,6 +5,7 @@
 namespace sennit::bindings {
 
 void bind_config(pybind11::module_& module);
+void bind_data(pybind11::module_& module);
 void bind_graph(pybind11::module_& module);
 void bind_operations(pybind11::module_& module);
 void bind_runtime(pybind11::module_& module);

@@ -8,6 +8,7 @@ PYBIND11_MODULE(_core, module) {
   bind_config(module);
   bind_graph(module);
   bind_storage(module);
+  bind_data(module);
   bind_runtime(module);
   bind_operations(module);
 }

@@ -86,23 +86,26 @@ void bind_trainer(py::module_& module) {
       .def_readonly("passed_over", &StepResult::passed_over)
       .def_readonly("first_sample", &StepResult::first_sample)
       .def_readonly("samples", &StepResult::samples)
+      .def_readonly("epochs", &StepResult::epochs)
       .def_readonly("tokens", &StepResult::tokens)
       .def_readonly("step_seconds", &StepResult::step_seconds)
       .def_readonly("tokens_per_second", &StepResult::tokens_per_second)
       .def_readonly("checkpoint_stall_seconds", &StepResult::checkpoint_stall_seconds)
+      .def_readonly("validation_losses", &StepResult::validation_losses)
       .def_readonly("validation_loss", &StepResult::validation_loss);
   py::class_<Evaluation>(module, "Evaluation")
       .def_readonly("loss", &Evaluation::loss)
+      .def_readonly("losses", &Evaluation::losses)
       .def_readonly("tokens", &Evaluation::tokens);
 
   py::class_<Trainer>(module, "Trainer")
       .def(py::init([](const Config& config, const Model& model, const std::string& description,
                        const std::string& tokenizer,
                        const std::map<std::string, std::string>& attachments,
-                       const WeightReader& pretrained, bool training) {
+                       const WeightReader& pretrained, const Tokenized& data, bool training) {
         return std::make_unique<Trainer>(
             job_world(), config, model,
-            ModelSource{description, tokenizer, attachments, source_from(pretrained)},
+            ModelSource{description, tokenizer, attachments, source_from(pretrained), data},
             training ? Purpose::train : Purpose::evaluate);
       }))
       .def_property_readonly("summary", &Trainer::summary)

@@ -45,11 +45,39 @@ struct LoraConfig {
   std::optional<std::vector<std::string>> targets;
 };
 
+struct SourceConfig {
+  std::string path;
+  std::optional<double> weight;  ///< set for all of a list, or for none
+};
+
+struct ValidationSetConfig {
+  std::string name;  ///< empty where there is one set, which has none
+  std::vector<SourceConfig> sources;
+};
+
+/// Either sets, or a fraction of `data.train`.
+struct ValidationConfig {
+  std::vector<ValidationSetConfig> sets;
+  double fraction = 0;
+};
+
+enum class DataFormat : std::uint8_t { tokens, chat };
+enum class BareType : std::uint8_t { uint16, uint32 };
+enum class Overlong : std::uint8_t { error, truncate, drop };
+
 struct DataConfig {
-  std::optional<std::string> train, validation, tokenizer;
+  std::optional<std::vector<SourceConfig>> train;
+  std::optional<ValidationConfig> validation;
+  std::optional<std::string> tokenizer;
   int seq_len = 0;
+  DataFormat format = DataFormat::tokens;
+  std::optional<BareType> dtype;
+  Overlong overlong = Overlong::error;
   bool shuffle = true;
+  std::optional<bool> document_mask;
   std::vector<std::array<std::int64_t, 2>> skip_steps;  ///< each from a first to a last
+
+  bool masks_documents() const { return document_mask.value_or(format == DataFormat::chat); }
 };
 
 struct TrainConfig {

@@ -32,6 +32,7 @@ class Reader {
       if (problems_.count() > before) unreadable_.push_back(key.name);
     }
     check_presence();
+    check_data_rules();
     check_rules();
     check_offload_rules();
     check_checkpoint_rules();
@@ -85,12 +86,25 @@ class Reader {
     return to_text(key.write(config_), Syntax::json) == to_text(key.write({}), Syntax::json);
   }
 
-  void check_rules() {
-    for (const auto& [first, last] : config_.data.skip_steps) {
+  void check_data_rules() {
+    const DataConfig& data = config_.data;
+    for (const auto& [first, last] : data.skip_steps) {
       if (first <= last) continue;
       broken({"data.skip_steps"},
              fmt::format("data.skip_steps has [{}, {}], which ends before it begins", first, last));
     }
+    if (data.validation && data.validation->fraction > 0 && !data.train) {
+      broken({"data.validation"}, "data.validation is a fraction, which needs data.train");
+    }
+    const bool is_chat = data.format == DataFormat::chat;
+    if (is_chat ? data.dtype.has_value() : data.overlong != Overlong::error) {
+      const char* name = is_chat ? "data.dtype" : "data.overlong";
+      broken({name, "data.format"}, fmt::format("{} applies only where data.format is {}", name,
+                                                is_chat ? "tokens" : "chat"));
+    }
+  }
+
+  void check_rules() {
     const TrainConfig& train = config_.train;
     if (train.micro_batch > 0 && train.global_batch % *train.micro_batch != 0) {
       broken({"train.micro_batch", "train.global_batch"},

@@ -1,5 +1,7 @@
 #include "config/schema.h"
 
+#include "config/data_types.h"
+
 namespace sennit::config {
 namespace {
 
@@ -98,15 +100,29 @@ std::vector<Field<LoraConfig>> lora_keys() {
 
 std::vector<Field<DataConfig>> data_keys() {
   using C = DataConfig;
-  const Optional tokens{Path{"a token file's prefix"}};
+  const Sources sources{{{
+      key("path", &SourceConfig::path, Path{}, ""),
+      key("weight", &SourceConfig::weight, Optional{kPositive}, ""),
+  }}};
   return {
-      key("train", &C::train, tokens, "What to train on, as `sennit prepare` writes it."),
-      key("validation", &C::validation, tokens, "What to measure the validation loss on."),
+      key("train", &C::train, Optional{sources},
+          "What to train on. Weights are shares of the tokens; without them, sizes decide."),
+      key("validation", &C::validation, Optional{Validation{sources}},
+          "What to measure the validation loss on. Named sets are reported apart. A fraction is "
+          "taken from the end of each source of `train`."),
       key("tokenizer", &C::tokenizer,
           Optional{Path{"bytes, a hub name, a folder or a tokenizer.json"}},
           "For data that does not name its own."),
       key("seq_len", &C::seq_len, kCount, "Tokens in a sample."),
+      key("format", &C::format, Choice{{"tokens", "chat"}},
+          "`chat` is records of conversations, of which only the answers count."),
+      key("dtype", &C::dtype, Optional{Choice{{"uint16", "uint32"}}},
+          "Of token files that have neither an index nor a header, such as nanoGPT's."),
+      key("overlong", &C::overlong, Choice{{"error", "truncate", "drop"}},
+          "What becomes of a conversation that does not fit a sample."),
       key("shuffle", &C::shuffle, Boolean{}, "Whether each epoch has its own random order."),
+      key("document_mask", &C::document_mask, Optional{Boolean{}, "auto"},
+          "Whether attention and positions restart at each document. `auto` is true for `chat`."),
       key("skip_steps", &C::skip_steps, List{List<Integer>{kLong, "[first, last]"}, "a list"},
           "Steps that pass over their data and change no weight. The others keep their data."),
   };

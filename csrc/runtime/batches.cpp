@@ -1,19 +1,13 @@
 #include "runtime/batches.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
+#include <numeric>
 
-#include "core/random.h"
 #include "runtime/signals.h"
 
 namespace sennit {
-
-Samples training_samples(const Config& config) {
-  const DataConfig& data = config.data;
-  if (!data.train) refuse("there is nothing to train on; set data.train");
-  const random::Key order = random::fold(config.run.seed, "samples");
-  return {*data.train, data.seq_len, data.shuffle ? std::optional(order) : std::nullopt};
-}
 
 bool passes_over(const DataConfig& data, std::int64_t step) {
   return std::ranges::any_of(data.skip_steps,
@@ -23,8 +17,7 @@ bool passes_over(const DataConfig& data, std::int64_t step) {
 BatchLoader::BatchLoader(Engine& engine)
     : engine_(engine),
       at_(engine.layout().mesh.locate(engine.world.rank())),
-      vocabulary_(engine.model().vocabulary()),
-      sample_(engine.layout().seq_len + 1) {}
+      vocabulary_(engine.model().vocabulary()) {}
 
 template <class Fill>
 std::int64_t BatchLoader::fill_and_count(const Fill& fill) {
@@ -55,25 +48,38 @@ std::int64_t BatchLoader::fill_and_count(const Fill& fill) {
   return count;
 }
 
-std::int64_t BatchLoader::load(const Samples& samples, Range positions) {
+std::int64_t BatchLoader::load(const Blend& blend, std::span<const Range> draws) {
   const std::int64_t seq_len = engine_.layout().seq_len,
                      share = engine_.layout().tokens() / seq_len;
   return fill_and_count([&](const Batch& batch) {
-    for (std::int64_t i = 0; i < share; ++i) {
-      const std::int64_t position = positions.begin + at_.data * share + i;
-      samples.read(position, vocabulary_, sample_);
-      std::copy_n(sample_.begin(), seq_len, &batch.tokens[i * seq_len]);
-      if (position >= positions.end) std::fill(sample_.begin(), sample_.end(), kIgnored);
-      std::copy_n(sample_.begin() + 1, seq_len, &batch.targets[i * seq_len]);
+    const auto row = [&](std::int64_t i) {
+      const auto of = [&](std::span<std::int32_t> column) {
+        return column.subspan(i * seq_len, seq_len);
+      };
+      return Sample{of(batch.tokens), of(batch.targets), of(batch.positions)};
+    };
+    std::int64_t first = -at_.data * share;  // an ingredient's first row, from this rank's first
+    for (std::size_t i = 0; i < draws.size(); first += draws[i++].size()) {
+      const Range rows = intersect({first, first + draws[i].size()}, {0, share});
+      for (std::int64_t r = rows.begin; r < rows.end; ++r) {
+        const std::int64_t index = blend.sample_of(i, draws[i].begin + r - first);
+        blend.ingredients()[i].source->read(index, vocabulary_, row(r));
+      }
+    }
+    for (std::int64_t r = std::max<std::int64_t>(first, 0); r < share; ++r) {
+      const Sample unused = row(r);
+      std::ranges::fill(unused.tokens, 0);
+      std::ranges::fill(unused.targets, kIgnored);
+      std::iota(unused.positions.begin(), unused.positions.end(), 0);
     }
   });
 }
 
 std::int64_t BatchLoader::load(std::span<const std::int64_t> tokens,
                                std::span<const std::int64_t> targets) {
+  const int seq_len = engine_.layout().seq_len;
   return fill_and_count([&](const Batch& batch) {
     if (tokens.size() != batch.tokens.size() || targets.size() != batch.targets.size()) {
-      const int seq_len = engine_.layout().seq_len;
       refuse(
           "tokens and targets have to be this data rank's share of the batch: {} sequences of {}",
           batch.tokens.size() / seq_len, seq_len);
@@ -87,6 +93,7 @@ std::int64_t BatchLoader::load(std::span<const std::int64_t> tokens,
     for (std::size_t i = 0; i < tokens.size(); ++i) {
       batch.tokens[i] = checked(tokens[i], "token");
       batch.targets[i] = targets[i] == kIgnored ? kIgnored : checked(targets[i], "target");
+      batch.positions[i] = static_cast<std::int32_t>(i % seq_len);
     }
   });
 }

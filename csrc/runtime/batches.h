@@ -2,18 +2,11 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
-#include "data/samples.h"
+#include "data/blend.h"
 #include "runtime/engine.h"
 
 namespace sennit {
-
-/// A target that does not count.
-inline constexpr std::int32_t kIgnored = -100;
-
-/// The samples of `data.train`, in the run's order.
-Samples training_samples(const Config& config);
 
 /// Whether `data.skip_steps` names the step.
 bool passes_over(const DataConfig& data, std::int64_t step);
@@ -24,9 +17,9 @@ class BatchLoader {
  public:
   explicit BatchLoader(Engine& engine);
 
-  /// The global batch of the samples from `positions.begin`. Those from its end on do not count.
-  std::int64_t load(const Samples& samples, Range positions);
-  /// This data rank's share, from the caller.
+  /// The global batch of these draws, an ingredient's after another's. Rows left over do not count.
+  std::int64_t load(const Blend& blend, std::span<const Range> draws);
+  /// This data rank's share, from the caller. Each row is one document.
   std::int64_t load(std::span<const std::int64_t> tokens, std::span<const std::int64_t> targets);
 
   /// Whether any rank had been signalled to stop by the latest load. All ranks agree.
@@ -39,7 +32,6 @@ class BatchLoader {
   Engine& engine_;
   Coordinates at_;
   std::int64_t vocabulary_;
-  std::vector<std::int32_t> sample_;
   bool stop_is_asked_ = false;
 };
 

@@ -67,10 +67,6 @@ Engine::Engine(World& world, const Config& config, Model model,
       write(state_.constants[i], 0, std::as_bytes(std::span(model_.constants[i].values)));
     }
   });
-  const std::span<std::int32_t> positions = column<std::int32_t>(BatchField::positions);
-  for (std::size_t i = 0; i < positions.size(); ++i) {
-    positions[i] = static_cast<std::int32_t>(i % layout().seq_len);
-  }
 }
 
 void Engine::freeze_for(const Config& config, Purpose purpose) {
@@ -142,7 +138,7 @@ std::span<T> Engine::column(BatchField field) const {
 Batch Engine::batch() const {
   return {*reinterpret_cast<BatchHeader*>(machine_->address(program().buffers[state_.host_batch])),
           column<std::int32_t>(BatchField::tokens), column<std::int32_t>(BatchField::targets),
-          column<float>(BatchField::loss_weights)};
+          column<std::int32_t>(BatchField::positions), column<float>(BatchField::loss_weights)};
 }
 
 std::span<const double> Engine::probe_sums() const {

@@ -16,7 +16,7 @@ namespace sennit {
 /// This rank's share of the next batch, in host memory.
 struct Batch {
   BatchHeader& header;
-  std::span<std::int32_t> tokens, targets;
+  std::span<std::int32_t> tokens, targets, positions;
   std::span<float> loss_weights;
 };
 

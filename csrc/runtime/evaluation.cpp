@@ -4,22 +4,29 @@
 
 namespace sennit {
 
-Samples validation_samples(const DataConfig& data) {
-  if (!data.validation) refuse("there is nothing to evaluate on; set data.validation");
-  return {*data.validation, data.seq_len, 0};
-}
-
-Evaluation evaluate(Engine& engine, BatchLoader& loader, const Samples& samples, int batches) {
+Evaluation evaluate(Engine& engine, BatchLoader& loader, std::span<ValidationSet> sets,
+                    int batches) {
   const Layout& layout = engine.layout();
   const std::int64_t batch = layout.tokens() / layout.seq_len * layout.mesh.data;
-  const std::int64_t end = std::min(samples.per_epoch(), batches * batch);
-  Evaluation result;
-  for (std::int64_t first = 0; first < end; first += batch) {
-    result.tokens += loader.load(samples, {first, end});
-    result.loss += engine.run(Purpose::evaluate).loss;
+  Evaluation all;
+  for (auto& [name, blend] : sets) {
+    const std::int64_t end = std::min(blend.without_repeats(), batches * batch);
+    double loss = 0;
+    std::int64_t tokens = 0;
+    for (std::int64_t first = 0; first < end; first += batch) {
+      const std::span<Range> draws = blend.divide({first, std::min(first + batch, end)});
+      for (std::size_t i = 0; i < draws.size(); ++i) {  // rounding may give one too many
+        draws[i] = intersect(draws[i], {0, blend.ingredients()[i].samples.size()});
+      }
+      tokens += loader.load(blend, draws);
+      loss += engine.run(Purpose::evaluate).loss;
+    }
+    if (!name.empty()) all.losses[name] = loss / static_cast<double>(tokens);
+    all.loss += loss;
+    all.tokens += tokens;
   }
-  result.loss /= static_cast<double>(result.tokens);
-  return result;
+  all.loss /= static_cast<double>(all.tokens);
+  return all;
 }
 
 std::vector<float> next_logits(Engine& engine, std::span<const std::int64_t> prefix) {

@@ -2,12 +2,12 @@
 
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cinttypes>
 #include <cmath>
 #include <cstring>
 #include <fstream>
+#include <iterator>
 #include <utility>
 
 #include "core/error.h"
@@ -25,23 +25,52 @@ std::int64_t bytes_through(const std::string& path, std::int64_t last) {
   return bytes;
 }
 
-/// Formats without allocating.
+void append_quoted(std::string& json, std::string_view text) {
+  json += '"';
+  for (const char letter : text) {
+    if (letter == '\n') {
+      json += "\\n";
+    } else if (const auto code = static_cast<unsigned char>(letter); code < ' ') {
+      fmt::format_to(std::back_inserter(json), "\\u{:04x}", code);
+    } else {
+      if (letter == '"' || letter == '\\') json += '\\';
+      json += letter;
+    }
+  }
+  json += '"';
+}
+
+/// Adds a JSON object to a text, and allocates nothing while that has room.
 class Line {
  public:
+  explicit Line(std::string& text) : text_(text) { text_ += '{'; }
+
   template <class T>
   void add(std::string_view key, T value) {
-    const std::string_view lead = end_ == text_.data() ? "{" : ", ";
     if constexpr (std::is_floating_point_v<T>) {
       if (!std::isfinite(value)) return add(key, "null");
     }
-    end_ = fmt::format_to(end_, R"({}"{}": {})", lead, key, value);
+    if (text_.back() != '{') text_ += ", ";
+    append_quoted(text_, key);
+    fmt::format_to(std::back_inserter(text_), ": {}", value);
   }
 
-  std::string_view finish() { return {text_.data(), fmt::format_to(end_, "}}\n")}; }
+  /// As pairs of a start and a size.
+  void add(std::string_view key, std::span<const Range> ranges) {
+    add(key, '[');
+    for (const Range range : ranges) {
+      fmt::format_to(std::back_inserter(text_), "{}[{}, {}]", text_.back() == '[' ? "" : ", ",
+                     range.begin, range.size());
+    }
+    text_ += ']';
+  }
+
+  /// Until `close`, what is added goes into an object under `key`.
+  void open(std::string_view key) { add(key, '{'); }
+  void close() { text_ += '}'; }
 
  private:
-  std::array<char, 1024> text_{};
-  char* end_ = text_.data();
+  std::string& text_;
 };
 
 }  // namespace
@@ -51,10 +80,12 @@ MetricsLog::MetricsLog(std::string path, std::int64_t step)
   if (!file_ || ::ftruncate(::fileno(file_.get()), bytes_through(path_, step)) != 0) {
     refuse("cannot write {}: {}; check run.dir", path_, std::strerror(errno));
   }
+  line_.reserve(4096);
 }
 
 void MetricsLog::append(const StepResult& result) {
-  Line line;
+  line_.clear();
+  Line line(line_);
   line.add("step", result.step);
   line.add("loss", result.loss);
   line.add("grad_norm", result.grad_norm);
@@ -67,12 +98,19 @@ void MetricsLog::append(const StepResult& result) {
   if (result.samples > 0) {
     line.add("first_sample", result.first_sample);
     line.add("samples", result.samples);
+    if (!result.draws.empty()) line.add("sources", result.draws);
+    line.add("epochs", result.epochs);
+  }
+  if (!result.validation_losses.empty()) {
+    line.open("validation_losses");
+    for (const auto& [name, loss] : result.validation_losses) line.add(name, loss);
+    line.close();
   }
   for (const auto& [name, value] : result.metrics) line.add("model/" + name, value);
   if (result.passed_over) line.add("passed_over", true);
   if (result.validation_loss) line.add("validation_loss", *result.validation_loss);
-  const std::string_view text = line.finish();
-  if (std::fwrite(text.data(), text.size(), 1, file_.get()) != 1 || std::fflush(file_.get()) != 0) {
+  line_ += "}\n";
+  if (std::fputs(line_.c_str(), file_.get()) == EOF || std::fflush(file_.get()) != 0) {
     fail("cannot write {}: {}", path_, std::strerror(errno));
   }
 }

@@ -5,7 +5,10 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+
+#include "core/box.h"
 
 namespace sennit {
 
@@ -18,9 +21,13 @@ struct StepResult {
   bool passed_over = false;  ///< skipped because of `data.skip_steps`
   /// The step's positions in the order of `data.train`; none for a batch of the caller's.
   std::int64_t first_sample = 0, samples = 0;
+  /// Of each source, in a run that has had several. They last until the next step.
+  std::span<const Range> draws;
+  double epochs = 0;        ///< of `data.train`, so far
   std::int64_t tokens = 0;  ///< trained on so far
   double step_seconds = 0, tokens_per_second = 0, checkpoint_stall_seconds = 0;
   std::optional<double> validation_loss;
+  std::map<std::string, double> validation_losses;  ///< of the sets that have names
 };
 
 class MetricsLog {
@@ -34,7 +41,7 @@ class MetricsLog {
   void sync();
 
  private:
-  std::string path_;
+  std::string path_, line_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
 };
 

@@ -36,16 +36,16 @@ std::optional<RunLock> lock_for(World& world, const Config& config, Purpose purp
   return std::make_optional<RunLock>(world, config.run.dir);
 }
 
-std::int64_t count_tokens(const Config& config, const std::optional<Samples>& training) {
+std::int64_t count_tokens(const Config& config, const std::optional<TrainingData>& training) {
   if (config.train.tokens) return *config.train.tokens;
   if (!training) refuse("train.epochs needs data.train; give train.steps instead");
   const double samples =
-      config.train.epochs.value_or(0) * static_cast<double>(training->per_epoch());
+      config.train.epochs.value_or(0) * static_cast<double>(training->blend().per_epoch());
   return checked_multiply(std::max<std::int64_t>(std::llround(samples), 1), config.data.seq_len);
 }
 
 /// The steps that are `done` may have had another batch size.
-std::int64_t count_steps(const Config& config, const std::optional<Samples>& training,
+std::int64_t count_steps(const Config& config, const std::optional<TrainingData>& training,
                          const RunRecord& done) {
   if (config.train.steps) return *config.train.steps;
   const std::int64_t batch = std::int64_t{config.train.global_batch} * config.data.seq_len;
@@ -93,40 +93,35 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
       checkpointer_(engine_, config_) {
   const auto watching = watch("starting from");
   check_optimizer_groups(config_.optimizer, engine_.model());
-  open_data();
+  open_data(source.data);
   load_weights(source);
+  describe_data();
 }
 
 void Trainer::note(std::string_view title, const std::string& text) {
   summary_ += fmt::format("{:<8}{}\n", title, text);
 }
 
-void Trainer::open_data() {
-  const DataConfig& data = config_.data;
-  World& world = engine_.world;
-  together(world, [&] {
-    if (data.validation || purpose_ == Purpose::evaluate) validation_ = validation_samples(data);
-    if (purpose_ != Purpose::train) return;
-    if (data.train) training_ = training_samples(config_);
-    steps_ = count_steps(config_, training_, record_);
+void Trainer::open_data(const Tokenized& tokenized) {
+  together(engine_.world, [&] {
+    data_ = open_data_sets(config_, tokenized, purpose_ == Purpose::train);
+    if (purpose_ == Purpose::train) {
+      steps_ = count_steps(config_, data_.training, record_);
+    } else if (data_.validation.empty()) {
+      refuse("there is nothing to evaluate on; set data.validation");
+    }
   });
-  // Ranks may read copies on their own disks, which have to be alike.
-  for (const auto& [samples, key] :
-       {std::pair(&training_, "train"), {&validation_, "validation"}}) {
-    if (!*samples) continue;
-    const std::string ours = std::to_string((*samples)->fingerprint()),
-                      first = world.broadcast(ours, 0);
-    together(world, [&, name = key] {
-      if (ours != first)
-        refuse("rank {} and rank 0 find different files at data.{}", world.rank(), name);
-    });
+  require_same_data(engine_.world, data_);
+  if (data_.training) record_.sources = data_.training->resume({});
+}
+
+void Trainer::describe_data() {
+  if (!data_.training) return;
+  const std::int64_t steps = std::max<std::int64_t>(steps_ - record_.step, 0);
+  const std::int64_t samples = checked_multiply(steps, config_.train.global_batch);
+  for (const std::string& line : data_.training->describe(record_.sources, samples)) {
+    note("data", line);
   }
-  if (!training_) return;
-  record_.sources = {{data.train.value_or(""), training_->fingerprint(), data.seq_len}};
-  const auto epoch = static_cast<double>(training_->per_epoch());
-  note("data",
-       fmt::format("{} sequences; {} steps are {:.3g} epochs", training_->per_epoch(), steps_,
-                   static_cast<double>(steps_) * config_.train.global_batch / epoch));
 }
 
 void Trainer::load_weights(const ModelSource& source) {
@@ -156,21 +151,10 @@ void Trainer::adopt(const RunRecord& saved) {
   record_.skipped_in_a_row = saved.skipped_in_a_row;
   record_.tokens = saved.tokens;
   if (purpose_ != Purpose::train) return;
-  for (SourcePosition& source : record_.sources) {
-    const auto same =
-        std::find_if(saved.sources.begin(), saved.sources.end(), [&](const auto& old) {
-          return old.fingerprint == source.fingerprint && old.seq_len == source.seq_len;
-        });
-    if (same != saved.sources.end()) {
-      source.samples = same->samples;
-    } else {
-      note("changed",
-           fmt::format("the data or its seq_len: {} is read from its start", source.path));
-    }
-  }
+  record_.sources = data_.training ? data_.training->resume(saved.sources) : saved.sources;
   for (const std::string& change : changed_settings(saved.config, record_.config))
     note("changed", change);
-  const std::int64_t steps = count_steps(config_, training_, record_);
+  const std::int64_t steps = count_steps(config_, data_.training, record_);
   if (std::exchange(steps_, steps) != steps) {
     note("length", fmt::format("{} steps, given the {} tokens so far", steps, record_.tokens));
   }
@@ -222,18 +206,21 @@ StepResult Trainer::take_step(std::int64_t samples, const Load& load) {
   }
   record_.step = step;
   if (samples > 0) {
-    result.first_sample = record_.sources[0].samples;
-    record_.sources[0].samples += result.samples = samples;
+    result.first_sample = consumed(record_.sources);
+    result.samples = samples;
+    const std::span<const Range> draws = data_.training->advance(record_.sources, samples);
+    if (record_.sources.size() > 1) result.draws = draws;
+    result.epochs = data_.training->epochs(record_.sources);
   }
   finish_step(result);
   return result;
 }
 
 StepResult Trainer::step() {
-  if (!training_) refuse("there is nothing to train on; set data.train");
-  return take_step(config_.train.global_batch, [&] {
-    return loader_.load(*training_,
-                        {record_.sources[0].samples, std::numeric_limits<std::int64_t>::max()});
+  if (!data_.training) refuse("there is nothing to train on; set data.train");
+  const int samples = config_.train.global_batch;
+  return take_step(samples, [&] {
+    return loader_.load(data_.training->blend(), data_.training->next(record_.sources, samples));
   });
 }
 
@@ -288,8 +275,10 @@ void Trainer::finish_step(StepResult& result) {
   result.checkpoint_stall_seconds = checkpointer_.take_stall_seconds();
 
   const std::int64_t every = config_.train.eval_every;
-  if (validation_ && every > 0 && (step % every == 0 || step == steps_)) {
-    result.validation_loss = evaluate().loss;
+  if (!data_.validation.empty() && every > 0 && (step % every == 0 || step == steps_)) {
+    Evaluation evaluation = evaluate();
+    result.validation_loss = evaluation.loss;
+    result.validation_losses = std::move(evaluation.losses);
   }
   if (log_) or_end_job(engine_.world, [&] { log_->append(result); });
   if (record_.skipped_in_a_row > config_.train.max_skipped_steps) {
@@ -304,9 +293,9 @@ void Trainer::finish_step(StepResult& result) {
 }
 
 Evaluation Trainer::evaluate() {
-  if (!validation_) refuse("there is nothing to evaluate on; set data.validation");
+  if (data_.validation.empty()) refuse("there is nothing to evaluate on; set data.validation");
   const auto watching = watch("evaluating");
-  return sennit::evaluate(engine_, loader_, *validation_, config_.train.eval_batches);
+  return sennit::evaluate(engine_, loader_, data_.validation, config_.train.eval_batches);
 }
 
 void Trainer::save() {

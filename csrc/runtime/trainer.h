@@ -23,6 +23,7 @@ struct ModelSource {
   std::string description, tokenizer;
   std::map<std::string, std::string> attachments;
   PieceSource pretrained;  ///< if empty, the initial weights are drawn at random
+  Tokenized data;
 };
 
 /// The training loop. Every member but the constant ones is called by every rank.
@@ -55,7 +56,8 @@ class Trainer {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void open_data();
+  void open_data(const Tokenized& tokenized);
+  void describe_data();
   void load_weights(const ModelSource& source);
   void adopt(const RunRecord& saved);
   void begin_step();
@@ -74,7 +76,7 @@ class Trainer {
   Watchdog watchdog_;
   Stragglers stragglers_;
   BatchLoader loader_;
-  std::optional<Samples> training_, validation_;
+  DataSets data_;
   std::int64_t steps_ = 0;
   RunRecord record_;
   std::string summary_;

@@ -116,11 +116,24 @@ def together(work: Callable[[], None], /) -> None: ...
 def catch_stop_signals() -> None: ...
 def diagnose() -> str: ...
 
-class TrainingSamples:
-    per_epoch: int
-    def __init__(self, config: Config, /) -> None: ...
-    def first_token(self, position: int, /) -> int: ...
-    def read(self, position: int, seq_len: int, /) -> list[int]: ...
+class Tokenized:
+    def __init__(self, start_id: int | None, end_id: int | None, /) -> None: ...
+    def add_conversations(
+        self,
+        path: str,
+        tokens: NDArray[np.int32],
+        is_answer: NDArray[np.uint8],
+        ends: NDArray[np.int64],
+        description: str,
+        /,
+    ) -> None: ...
+
+class TrainingData:
+    def __init__(self, config: Config, data: Tokenized, /) -> None: ...
+    def foresee(self, start: Checkpoint | None, first: int, samples: int, /) -> list[_Bounds]: ...
+    def read(
+        self, source: int, draw: int, seq_len: int, /
+    ) -> tuple[int, str, list[int], list[int]]: ...
 
 class StepResult:
     """A line of metrics.jsonl."""
@@ -134,17 +147,21 @@ class StepResult:
     passed_over: bool
     first_sample: int
     samples: int
+    epochs: float
     tokens: int
     step_seconds: float
     tokens_per_second: float
     checkpoint_stall_seconds: float
     validation_loss: float | None
+    validation_losses: dict[str, float]
 
 class Evaluation:
     """The mean loss over so many tokens."""
 
     loss: float
     tokens: int
+    losses: dict[str, float]
+    """Of each validation set that has a name."""
 
 class Trainer:
     summary: str
@@ -159,6 +176,7 @@ class Trainer:
         tokenizer: str,
         attachments: Mapping[str, bytes],
         pretrained: Callable[[str, _Bounds, _Bounds], _Floats] | None,
+        data: Tokenized,
         training: bool,
         /,
     ) -> None: ...

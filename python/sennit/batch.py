@@ -2,79 +2,136 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
-from sennit._core import Checkpoint, Refusal, TrainingSamples
+from sennit._core import Checkpoint, Refusal, TrainingData
 from sennit.config import Config
-from sennit.tokenizer import load_tokenizer, tokenizer_of_data
+from sennit.data import agreed_tokenizer, paths_in, tokenize
+from sennit.hf.folder import find_folder
+from sennit.tokenizer import Tokenizer
+
+_IGNORED = -100
+
+
+class _Step(NamedTuple):
+    number: int
+    positions: range
+    """In the order of all the run's samples."""
+    draws: list[range]
+    """In the order of each source's own."""
 
 
 def show_batch(config: Config, step: int) -> Iterator[str]:
     """The lines to print."""
-    samples = TrainingSamples(config._core)
-    name = config["data.tokenizer"] or tokenizer_of_data(config["data.train"])
-    tokenizer = load_tokenizer(name) if name else None
-    positions, basis = _locate(config, step)
+    key = "model.pretrained" if config["model.pretrained"] else "model.config"
+    folder = find_folder(config[key], key, with_weights=False) if config[key] else None
+    tokenizer = agreed_tokenizer(config, folder)
+    data = TrainingData(config._core, tokenize(config, tokenizer, training=True))
+    paths = paths_in(config["data.train"])
+    (_, positions, draws), basis = _locate(config, data, step)
+    if len(draws) != len(paths):
+        raise Refusal(
+            f"step {step} was trained on {len(draws)} sources, but data.train has {len(paths)}; "
+            "give the data.train of that step"
+        )
 
-    yield f"step {step}: samples {positions[0]} to {positions[-1]} of {config['data.train']}"
+    yield f"step {step}: samples {positions[0]} to {positions[-1]} of {', '.join(paths)}"
     yield f"{basis}; the data, seq_len, shuffle and seed are taken from this config"
     if any(first <= step <= last for first, last in config["data.skip_steps"]):
         yield "data.skip_steps passes over this step"
-    for position in positions:
-        tokens = samples.read(position, config["data.seq_len"])
-        yield ""
-        yield (
-            f"sample {position} (epoch {position // samples.per_epoch + 1}, "
-            f"from token {samples.first_token(position)})"
-        )
-        if tokenizer is None:
-            yield " ".join(map(str, tokens))
-            continue
-        documents: list[list[int]] = [[]]
-        for token in tokens:
-            if token == tokenizer.eos_id:
-                documents.append([])
+    show = _show_conversations if config["data.format"] == "chat" else _show_documents
+    for source, own in enumerate(draws):
+        for draw in own:
+            epoch, place, tokens, targets = data.read(source, draw, config["data.seq_len"])
+            yield ""
+            yield f"sample {draw} (epoch {epoch + 1}, {place})"
+            if tokenizer is None:
+                yield " ".join(map(str, [*tokens, targets[-1]]))
             else:
-                documents[-1].append(token)
-        # Quoted, so that a document is one line and cannot steer the terminal.
-        yield from (repr(tokenizer.decode(document)) for document in documents if document)
+                yield from show(tokenizer, tokens, targets)
 
 
-def _locate(config: Config, step: int) -> tuple[range, str]:
-    """The step's positions in the order of the samples, and how they are known."""
+# Text is quoted, so that it is one line and cannot steer the terminal.
+def _show_documents(
+    tokenizer: Tokenizer, tokens: Sequence[int], targets: Sequence[int]
+) -> Iterator[str]:
+    for is_end, run in groupby([*tokens, targets[-1]], lambda token: token == tokenizer.eos_id):
+        if not is_end:
+            yield repr(tokenizer.decode(list(run)))
+
+
+def _show_conversations(
+    tokenizer: Tokenizer, tokens: Sequence[int], targets: Sequence[int]
+) -> Iterator[str]:
+    prompt: list[int] = []
+    last = _IGNORED
+    for counts, run in groupby(zip(tokens, targets, strict=True), lambda pair: pair[1] != _IGNORED):
+        inputs, answer = zip(*run, strict=True)
+        if counts:
+            # The prompt's last token predicts the answer's first, and a later prompt starts on the
+            # last answer's end.
+            prompt.append(inputs[0])
+            prompt = prompt[1:] if prompt[0] == last else prompt
+            yield f"prompt {tokenizer.decode(prompt, special=True)!r}"
+            yield f"answer {tokenizer.decode(answer, special=True)!r}"
+            last = answer[-1]
+        else:
+            prompt = list(inputs)
+
+
+def _locate(config: Config, data: TrainingData, number: int) -> tuple[_Step, str]:
+    """The step's samples, and how they are known."""
     size = config["train.global_batch"]
     known, end = 0, 0
-    for log, logged, positions in _history(config, step):
-        if logged == step:
-            return positions, f"as {log} records"
-        if logged < step:
-            known, end = logged, positions.stop
-    first = end + (step - known - 1) * size
+    for log, logged in _history(config, number):
+        if logged.number == number:
+            return logged, f"as {log} records"
+        if logged.number < number:
+            known, end = logged.number, logged.positions.stop
+    first = end + (number - known - 1) * size
+    draws = data.foresee(_resumed_from(config, number), first, size)
     start = f"goes on from step {known}" if known else "starts at the first sample"
     basis = f"no log has this step, so this assumes that the run {start}, in batches of {size}"
-    return range(first, first + size), basis
+    return _Step(number, range(first, first + size), [range(*ends) for ends in draws]), basis
 
 
-def _history(config: Config, step: int) -> Iterator[tuple[Path, int, range]]:
+def _origin(config: Config) -> Checkpoint | None:
+    """What the run branches from."""
+    branches = config["checkpoint.load"] and not config["checkpoint.load_only"]
+    return Checkpoint(config["checkpoint.load"]) if branches else None
+
+
+def _resumed_from(config: Config, number: int) -> Checkpoint | None:
+    """It tells how far each source is read, whatever the blend was until then."""
+    has_saved = any(Path(config["run.dir"], "checkpoints").glob("step-*/manifest.json"))
+    checkpoint = Checkpoint(config["run.dir"]) if has_saved else _origin(config)
+    return checkpoint if checkpoint is not None and checkpoint.step < number else None
+
+
+def _history(config: Config, number: int) -> Iterator[tuple[Path, _Step]]:
     """The run's logged steps. Those of the run that it branches from come first, if needed."""
     own = Path(config["run.dir"], "metrics.jsonl")
-    first, _ = next(_logged_steps(own), (math.inf, None))
-    if step < first and config["checkpoint.load"] and not config["checkpoint.load_only"]:
-        origin = Checkpoint(config["checkpoint.load"])
+    first = next((step.number for step in _logged_steps(own)), math.inf)
+    if number < first and (origin := _origin(config)):
         log = Path(origin.path).parents[1] / own.name
-        yield from ((log, *entry) for entry in _logged_steps(log) if entry[0] <= origin.step)
-    yield from ((own, *entry) for entry in _logged_steps(own))
+        yield from ((log, step) for step in _logged_steps(log) if step.number <= origin.step)
+    yield from ((own, step) for step in _logged_steps(own))
 
 
-def _logged_steps(log: Path) -> Iterator[tuple[int, range]]:
+def _logged_steps(log: Path) -> Iterator[_Step]:
     if not log.exists():
         return
     try:
         with log.open("rb") as lines:
             for line in lines:
-                match json.loads(line) if line.endswith(b"\n") else None:  # a live run's last
+                entry = json.loads(line) if line.endswith(b"\n") else {}  # a live run's last
+                match entry:
                     case {"step": int(step), "first_sample": int(first), "samples": int(count)}:
-                        yield step, range(first, first + count)
-    except (OSError, ValueError) as error:
+                        pairs = entry.get("sources", [[first, count]])
+                        draws = [range(begin, begin + size) for begin, size in pairs]
+                        yield _Step(step, range(first, first + count), draws)
+    except (OSError, ValueError, TypeError) as error:
         raise Refusal(f"cannot read {log}: {error}") from None

@@ -8,6 +8,7 @@ from typing import Any
 from sennit import _core, nn
 from sennit._core import Refusal
 from sennit.config import Config
+from sennit.data import agreed_tokenizer
 from sennit.description import Description
 from sennit.hf.folder import PretrainedWeights, carried_files, find_folder, read_json
 from sennit.hf.settings import read_settings
@@ -15,7 +16,7 @@ from sennit.lora import Lora
 from sennit.models.families import FAMILIES, find_family
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
 from sennit.nn.module import trace
-from sennit.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_data
+from sennit.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,14 @@ def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
         described = Description(lora=Lora.from_config(config))
         init_std = config["model.init_std"] or Shape.init_std
         traced = trace(model, config["data.seq_len"], init_std, described.adapters)
-        return Blueprint(traced, described, _agreed_tokenizer(config, None))
+        return Blueprint(traced, described, agreed_tokenizer(config, None))
     if not sources:
         raise Refusal("there is no model; set model.family, model.pretrained or model.config")
 
     [key] = sources
     has_weights = key == "model.pretrained"
     folder = None if key == "model.family" else find_folder(config[key], key, has_weights)
-    tokenizer = _agreed_tokenizer(config, folder)
+    tokenizer = agreed_tokenizer(config, folder)
     described = _describe(config, folder, tokenizer)
     assert described.family is not None and described.shape is not None
     model = find_family(described.family).build(described.shape, described.args)
@@ -89,29 +90,3 @@ def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) 
     if config["model.args"] and name in FAMILIES:
         raise Refusal(f"model.args is for a model of your own; {name} takes none")
     return Description(name, shape, config["model.args"], token_ids, Lora.from_config(config))
-
-
-def _agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:
-    """The one tokenizer that the model, the data and the config name, as far as they name any."""
-    names = {"data.tokenizer": config["data.tokenizer"]}
-    for key in ("data.train", "data.validation"):
-        names[key] = config[key] and tokenizer_of_data(config[key])
-    if folder is not None and (folder / "tokenizer.json").exists():
-        names = {"the model": str(folder), **names}
-    named = [(user, name) for user, name in names.items() if name]
-    if not named:
-        return None
-    (first_user, first), *others = named
-    tokenizer = load_tokenizer(first)
-    for user, name in others:
-        if name != first and _vocabulary(load_tokenizer(name)) != _vocabulary(tokenizer):
-            raise Refusal(
-                f"{first_user} has the tokenizer {first}, but {user} has {name}; prepare the "
-                "data again with --tokenizer"
-            )
-    return tokenizer
-
-
-def _vocabulary(tokenizer: Tokenizer) -> str:
-    """Equal for tokenizers that give ids the same meaning, however their files are written."""
-    return tokenizer.decode(list(range(tokenizer.vocab_size)))

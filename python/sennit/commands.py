@@ -46,8 +46,14 @@ def evaluate(arguments: Namespace) -> None:
         print(run.summary, end="", flush=True)
     result = run.evaluate()
     if _core.rank() == 0:
-        perplexity = math.inf if result.loss > 700 else math.exp(result.loss)
+        perplexity = _perplexity(result.loss)
         print(f"loss {result.loss:.6f}  perplexity {perplexity:.4f}  over {result.tokens} tokens")
+        for name, loss in result.losses.items():
+            print(f"{name}: loss {loss:.6f}  perplexity {_perplexity(loss):.4f}")
+
+
+def _perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 def batch(arguments: Namespace) -> None:

@@ -1,34 +1,29 @@
-"""Turns text and JSONL into Megatron's token files."""
+"""Turns text, JSONL and Parquet into Megatron's token files."""
 
-import glob
-import gzip
-import io
 import json
 import os
+import shutil
+import signal
 import struct
 import sys
 import tempfile
-import zlib
-from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from sennit import corpus
 from sennit._core import Error, Refusal
 from sennit.tokenizer import Tokenizer, describe_data, load_tokenizer, prefix_of, tokenizer_of_data
 
 _OUTPUTS = (".bin", ".idx", ".json")
-_JSON_LINES = {".jsonl", ".ndjson", ".json"}
-_OTHER_FORMATS = {
-    *(".csv", ".tsv", ".parquet", ".arrow", ".npy", ".bin", ".idx", ".warc", ".wet"),
-    *(".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip", ".7z", ".tar", ".tgz"),
-    *(".pdf", ".doc", ".docx", ".rtf", ".epub", ".xlsx"),
-}
 _PIECE_CHARACTERS = 1 << 22
+_BATCH_CHARACTERS, _BATCH_PIECES = 1 << 20, 4096
 
 
 @dataclass(frozen=True)
@@ -54,23 +49,30 @@ class _Piece(NamedTuple):
     is_last: bool = True
 
 
+class _Encoded(NamedTuple):
+    """A batch of pieces, as the files have it."""
+
+    tokens: bytes
+    lengths: list[int]
+    is_last: list[bool]
+    skipped: int
+
+
 def prepare(
     inputs: Sequence[str], prefix: str, tokenizer: str = "bytes", field: str = "text"
 ) -> Summary:
     """Writes PREFIX.bin, PREFIX.idx and PREFIX.json from files, folders and globs."""
     prefix = prefix_of(prefix)
     _check_prefix(prefix)
-    files = _find_files(inputs, outputs={Path(prefix + suffix).resolve() for suffix in _OUTPUTS})
+    files = corpus.find_files(inputs, {Path(prefix + suffix).resolve() for suffix in _OUTPUTS})
     encoder = load_tokenizer(tokenizer)
     try:
-        folder = Path(prefix).parent
-        folder.mkdir(parents=True, exist_ok=True)
         # Older output is replaced only once all of the new is on the disk.
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".prepare-") as scratch:
-            drafts = {suffix: Path(scratch, "draft" + suffix) for suffix in _OUTPUTS}
+        with _scratch_in(Path(prefix).parent) as scratch:
+            drafts = {suffix: scratch / f"draft{suffix}" for suffix in _OUTPUTS}
             with _create(drafts[".bin"]) as data, _progress(files) as advance:
-                writer = _Writer(encoder, data)
-                for batch in _batches(_read(files, field, advance)):
+                writer = _Writer(encoder, data, scratch)
+                for batch in _on_all_cores(writer.encode, _batches(_read(files, field, advance))):
                     writer.add(batch)
             if writer.documents == 0:
                 raise Refusal(f"there is no text in {', '.join(inputs)}")
@@ -82,7 +84,7 @@ def prepare(
                 draft.replace(prefix + suffix)
     except OSError as error:
         raise Error(f"cannot write {prefix}.bin and its index: {error.strerror}") from None
-    return Summary(prefix, encoder.name, writer.documents, sum(writer.lengths), writer.skipped)
+    return Summary(prefix, encoder.name, writer.documents, writer.tokens, writer.skipped)
 
 
 def _check_prefix(prefix: str) -> None:
@@ -95,88 +97,32 @@ def _check_prefix(prefix: str) -> None:
         raise Refusal(f"the output would replace your file {prefix}.json; choose another prefix")
 
 
-def _find_files(inputs: Sequence[str], outputs: set[Path]) -> list[Path]:
-    """Each file once, in sorted order."""
-    seen = set(outputs)
-
-    def files_at(path: Path) -> Iterator[Path]:
-        real = Path(os.path.realpath(path))
-        if real in seen:
-            return
-        seen.add(real)
-        if not path.is_dir():
-            yield path
-            return
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and child.name != "__pycache__":
-                yield from files_at(child)
-
-    files: list[Path] = []
-    for name in inputs:
-        matches = glob.glob(glob.escape(name)) or glob.glob(name, recursive=True)  # noqa: PTH207
-        if not matches:
-            raise Refusal(f"no file or folder matches '{name}'")
-        try:
-            files += (file for match in sorted(matches) for file in files_at(Path(match)))
-        except OSError as error:
-            raise Refusal(f"cannot read {error.filename}: {error.strerror}") from None
+def _read(files: Sequence[Path], field: str, advance: corpus.Advance) -> Iterator[_Piece]:
     for file in files:
-        if _format_of(file) in _OTHER_FORMATS:
-            raise Refusal(
-                f"{file}: {_format_of(file)} files are not read; "
-                "convert it to text or JSONL, or leave it out with a glob"
-            )
-    return sorted(files)
+        if not corpus.holds_records(file):
+            yield from _read_text(file, field, advance)
+            continue
+        for place, values in corpus.read_records(file, [field], advance):
+            try:
+                yield _Piece(_text_of(values, field))
+            except ValueError as error:
+                raise Refusal(f"{place}: {error}") from None
 
 
-def _format_of(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+def _read_text(file: Path, field: str, advance: corpus.Advance) -> Iterator[_Piece]:
+    with corpus.open_text(file, advance) as stream:
 
+        def read_piece() -> str:
+            return stream.read(_PIECE_CHARACTERS) + stream.readline(_PIECE_CHARACTERS)
 
-def _read(files: Sequence[Path], field: str, advance: Callable[[int], None]) -> Iterator[_Piece]:
-    for file in files:
-        read_pieces = _read_records if _format_of(file) in _JSON_LINES else _read_text
-        try:
-            with file.open("rb") as raw:
-                source = gzip.GzipFile(fileobj=raw) if file.suffix.lower() == ".gz" else raw
-                # Bad bytes pass as surrogates, so that they are reported with their line.
-                with io.TextIOWrapper(source, "utf-8-sig", errors="surrogateescape") as stream:
-                    done = 0
-                    for piece in read_pieces(file, stream, field):
-                        position = raw.tell() if raw.seekable() else 0
-                        if position > done:
-                            advance(position - done)
-                            done = position
-                        yield piece
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise Refusal(f"cannot read {file}: {cause}") from None
-
-
-def _check_text(text: str, file: Path, line: int) -> None:
-    """`text` starts on `line` of `file`."""
-    bad = text.find("\0")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        bad = error.start
-    if bad >= 0:
-        line += text.count("\n", 0, bad)
-        raise Refusal(f"{file}:{line}: this is not UTF-8 text; convert the file, or leave it out")
-
-
-def _read_text(file: Path, stream: TextIO, field: str) -> Iterator[_Piece]:
-    def read_piece() -> str:
-        return stream.read(_PIECE_CHARACTERS) + stream.readline(_PIECE_CHARACTERS)
-
-    text, line, is_first = read_piece(), 1, True
-    if _starts_with_record(text, field):
-        raise Refusal(f"{file} holds JSON records, not plain text; give it the suffix .jsonl")
-    while text or is_first:
-        _check_text(text, file, line)
-        following = read_piece()
-        yield _Piece(text, is_first, is_last=not following)
-        text, line, is_first = following, line + text.count("\n"), False
+        text, line, is_first = read_piece(), 1, True
+        if _starts_with_record(text, field):
+            raise Refusal(f"{file} holds JSON records, not plain text; give it the suffix .jsonl")
+        while text or is_first:
+            corpus.check_text(text, file, line)
+            following = read_piece()
+            yield _Piece(text, is_first, is_last=not following)
+            text, line, is_first = following, line + text.count("\n"), False
 
 
 def _starts_with_record(text: str, field: str) -> bool:
@@ -187,61 +133,44 @@ def _starts_with_record(text: str, field: str) -> bool:
     return isinstance(record, dict) and field in record
 
 
-def _read_records(file: Path, stream: TextIO, field: str) -> Iterator[_Piece]:
-    # Pairs show a repeated field, which a dict would hide.
-    decoder = json.JSONDecoder(object_pairs_hook=tuple, strict=False)
-    for number, line in enumerate(stream, 1):
-        _check_text(line, file, number)
-        record = line.lstrip("\ufeff").strip()  # Files that were joined keep their BOMs.
-        try:
-            yield _Piece(_text_of(decoder.decode(record), field) if record else "")
-        except json.JSONDecodeError as error:
-            raise Refusal(
-                f"{file}:{number}: invalid JSON at column {error.colno} ({error.msg}); "
-                "JSONL has one whole object on each line"
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise Refusal(f"{file}:{number}: {error}") from None
-
-
-def _text_of(record: object, field: str) -> str:
-    if not isinstance(record, tuple):
-        raise ValueError("this is not an object; JSONL has one object on each line")
-    values = [value for name, value in record if name == field]
-    if not values and record:
-        names = ", ".join(repr(name[:40]) for name, _ in record[:12])
+def _text_of(record: dict[str, Any], field: str) -> str:
+    if record and field not in record:
+        names = corpus.names_in(record)
         raise ValueError(f"the record has no '{field}', only {names}; choose one with --field")
-    if len(values) > 1:
-        raise ValueError(f"the record has '{field}' twice; keep one")
-    text = values[0] if values else None
-    if text is None:
-        return ""
-    if not isinstance(text, str):
-        raise ValueError(f"'{field}' is not a string; choose another field with --field")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"'{field}' has half of a surrogate pair; remove that escape") from None
-    return text
+    text = record.get(field)
+    return "" if text is None else corpus.checked_string(text, f"'{field}'")
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    """Enough text at a time to occupy the tokenizer's threads."""
     batch: list[_Piece] = []
     characters = 0
     for piece in pieces:
         batch.append(piece)
         characters += len(piece.text)
-        if characters >= _PIECE_CHARACTERS or len(batch) >= 4096:
+        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
             yield batch
             batch, characters = [], 0
     yield batch
 
 
+def _on_all_cores(
+    encode: Callable[[list[_Piece]], _Encoded], batches: Iterable[list[_Piece]]
+) -> Iterator[_Encoded]:
+    """In order, with a batch in hand for each core. Tokenizers release the interpreter's lock."""
+    cores = len(os.sched_getaffinity(0))
+    pending: deque[Future[_Encoded]] = deque()
+    with ThreadPoolExecutor(cores) as pool:
+        for batch in batches:
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > cores:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
 class _Writer:
     """Each piece is one of the format's sequences, and a document is a run of them."""
 
-    def __init__(self, tokenizer: Tokenizer, data: BinaryIO) -> None:
+    def __init__(self, tokenizer: Tokenizer, data: BinaryIO, scratch: Path) -> None:
         if tokenizer.eos_id is None:
             raise Refusal(
                 f"the tokenizer {tokenizer.name} has no token to end documents with; name one of "
@@ -252,35 +181,57 @@ class _Writer:
         self._dtype, self._code = ("<u2", 8) if tokenizer.vocab_size < 65_500 else ("<i4", 4)
         self._start = self._pack(tokenizer.start_ids)
         self._end = self._pack([tokenizer.eos_id])
-        self._boundaries = array("q", [0])
-        self.lengths = array("i")
-        self.skipped = 0
-
-    @property
-    def documents(self) -> int:
-        return len(self._boundaries) - 1
+        # The index's arrays grow on the disk, since they have an entry for each document.
+        self._arrays = [scratch / name for name in ("lengths", "starts", "boundaries")]
+        self._arrays[2].write_bytes(bytes(8))
+        self._sequences = self.documents = self.tokens = self.skipped = 0
 
     def _pack(self, ids: Sequence[int]) -> bytes:
         return np.asarray(ids, self._dtype).tobytes()
 
-    def add(self, batch: Sequence[_Piece]) -> None:
+    def encode(self, batch: list[_Piece]) -> _Encoded:
+        """Any thread may call it."""
         pieces = [p for p in batch if p.text.strip() or not (p.is_first and p.is_last)]
-        self.skipped += len(batch) - len(pieces)
         encoded = self._tokenizer.encode_pieces([piece.text for piece in pieces])
-        for piece, ids in zip(pieces, encoded, strict=True):
-            tokens = self._start * piece.is_first + self._pack(ids) + self._end * piece.is_last
-            self._data.write(tokens)
-            self.lengths.append(len(tokens) // len(self._end))
-            if piece.is_last:
-                self._boundaries.append(len(self.lengths))
+        sequences = [
+            self._start * piece.is_first + self._pack(ids) + self._end * piece.is_last
+            for piece, ids in zip(pieces, encoded, strict=True)
+        ]
+        lengths = [len(sequence) // len(self._end) for sequence in sequences]
+        is_last = [piece.is_last for piece in pieces]
+        return _Encoded(b"".join(sequences), lengths, is_last, len(batch) - len(pieces))
+
+    def add(self, batch: _Encoded) -> None:
+        self._data.write(batch.tokens)
+        lengths = np.array(batch.lengths, "<i4")
+        starts = (self.tokens + np.cumsum(lengths, dtype="<i8") - lengths) * len(self._end)
+        boundaries = self._sequences + 1 + np.flatnonzero(batch.is_last).astype("<i8")
+        for path, values in zip(self._arrays, (lengths, starts, boundaries), strict=True):
+            with path.open("ab") as file:
+                file.write(values.tobytes())
+        self._sequences += len(lengths)
+        self.documents += len(boundaries)
+        self.tokens += sum(batch.lengths)
+        self.skipped += batch.skipped
 
     def write_index(self, index: BinaryIO) -> None:
-        lengths = np.asarray(self.lengths, "<i4")
-        starts = (np.cumsum(lengths, dtype="<i8") - lengths) * len(self._end)
-        counts = len(lengths), len(self._boundaries)
+        counts = self._sequences, self.documents + 1
         index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, self._code, *counts))
-        for values in (lengths, starts, np.asarray(self._boundaries, "<i8")):
-            index.write(values.data)
+        for path in self._arrays:
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, index)
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """A folder that is removed at the end, even if that comes as a scheduler's SIGTERM."""
+    folder.mkdir(parents=True, exist_ok=True)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".prepare-") as scratch:
+            yield Path(scratch)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
@@ -292,8 +243,7 @@ def _create(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _progress(files: Sequence[Path]) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each count of bytes read."""
+def _progress(files: Sequence[Path]) -> Iterator[corpus.Advance]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return

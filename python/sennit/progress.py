@@ -41,6 +41,7 @@ def _line(result: StepResult, last: int) -> str:
     )
     if result.validation_loss is not None:
         line += f"  validation loss {result.validation_loss:.4f}"
+        line += "".join(f"  {name} {loss:.4f}" for name, loss in result.validation_losses.items())
     return line + "  skipped: the gradient is not finite" * result.skipped
 
 

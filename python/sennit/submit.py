@@ -16,6 +16,7 @@ from sennit import _core
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.config import Config
+from sennit.data import tokenize
 from sennit.hf.folder import find_folder
 from sennit.models.families import FAMILIES
 
@@ -68,9 +69,9 @@ def _check(config: Config) -> None:
         raise Refusal("checkpoint.every is 0, so a requeued job would start afresh; set it")
     if "\\" in str(Path(config["run.dir"]).absolute()):
         raise Refusal("Slurm cannot write a log under a path with a backslash; change run.dir")
-    _core.TrainingSamples(config._core)
     # This also fills the hub's cache, for the compute nodes, which may be offline.
-    make_blueprint(config, None)
+    tokenizer = make_blueprint(config, None).tokenizer
+    _core.TrainingData(config._core, tokenize(config, tokenizer, training=True))
 
 
 def _freeze(config: Config, folder: Path) -> tuple[dict[str, bytes], list[str]]:

@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from sennit._core import Refusal
 
@@ -11,6 +12,7 @@ _BYTES = "bytes"
 _MAIN_FILE = "tokenizer.json"
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _FILES = (_MAIN_FILE, *_SETTINGS_FILES, "chat_template.jinja")
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")
 # For tokenizers whose settings name none, as GPT-2's do not.
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
@@ -35,12 +37,36 @@ class Tokenizer(ABC):
         """The tokens of each text, with nothing added."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text, without special tokens."""
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """The text, with or without special tokens."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """What `tokenizer_from_files` needs, under the names that Hugging Face uses."""
+
+    def setting(self, name: str) -> Any:
+        """From the files beside tokenizer.json. None if they lack it."""
+        for file in _SETTINGS_FILES:
+            try:
+                value = json.loads(self.files().get(file, b"{}")).get(name)
+            except (ValueError, AttributeError, RecursionError) as error:
+                raise Refusal(f"the tokenizer {self.name} has a damaged {file}: {error}") from None
+            if value is not None:
+                return value
+        return None
+
+    def special_tokens(self) -> dict[str, str]:
+        """The text of each that the settings name, by names such as eos_token."""
+        texts: dict[str, str] = {}
+        for name in _SPECIAL_TOKENS:
+            match self.setting(name):
+                case str(text) | {"content": str(text)}:
+                    texts[name] = text
+                case None:
+                    pass
+                case _:
+                    raise Refusal(f"the tokenizer {self.name} has a damaged {name} in its settings")
+        return texts
 
 
 class _Bytes(Tokenizer):
@@ -52,9 +78,9 @@ class _Bytes(Tokenizer):
     def encode_pieces(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
         return [memoryview(text.encode(errors="surrogateescape")) for text in texts]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
         # No UTF-8 has the byte 255, so a token beyond the vocabulary shows as U+FFFD.
-        return bytes(min(i, 255) for i in ids if i != self.eos_id).decode(errors="replace")
+        return bytes(min(i, 255) for i in ids if special or i != self.eos_id).decode(errors="replace")
 
     def files(self) -> dict[str, bytes]:
         return {}
@@ -77,23 +103,16 @@ class _HuggingFace(Tokenizer):
         self.start_ids = [i for i in self._compiled.encode("").ids if i != self.eos_id]
 
     def _find_eos(self) -> int | None:
-        for file in _SETTINGS_FILES:
-            try:
-                token = json.loads(self._files.get(file, b"{}")).get("eos_token")
-                if isinstance(token, dict):
-                    token = token["content"]
-                if token is not None:
-                    return self._compiled.token_to_id(token)
-            except (ValueError, AttributeError, KeyError, TypeError) as error:
-                raise Refusal(f"the tokenizer {self.name} has a damaged {file}: {error}") from None
+        if token := self.special_tokens().get("eos_token"):
+            return self._compiled.token_to_id(token)
         usual = map(self._compiled.token_to_id, _USUAL_END_TOKENS)
         return next((i for i in usual if i is not None), None)
 
     def encode_pieces(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
         return [each.ids for each in self._compiled.encode_batch(texts, add_special_tokens=False)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._compiled.decode(ids)
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return self._compiled.decode(ids, skip_special_tokens=not special)
 
     def files(self) -> dict[str, bytes]:
         return dict(self._files)

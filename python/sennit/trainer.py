@@ -10,11 +10,13 @@ from sennit import _core, nn
 from sennit._core import Evaluation, Refusal, StepResult
 from sennit.blueprint import make_blueprint
 from sennit.config import Config
+from sennit.data import tokenize
 from sennit.job import together
 
 
 def open_run(config: Config, model: nn.Model | None, training: bool) -> _core.Trainer:
     plan = together(lambda: make_blueprint(config, model))
+    data = together(lambda: tokenize(config, plan.tokenizer, training))
     return _core.Trainer(
         config._core,
         plan.model,
@@ -22,6 +24,7 @@ def open_run(config: Config, model: nn.Model | None, training: bool) -> _core.Tr
         plan.describe_tokenizer(),
         plan.attachments | (plan.tokenizer.files() if plan.tokenizer else {}),
         plan.pretrained.read if plan.pretrained else None,
+        data,
         training,
     )
 
@@ -94,7 +97,7 @@ class Trainer:
         return ids.astype(np.int64)
 
     def evaluate(self) -> Evaluation:
-        """The loss on `train.eval_batches` batches of `data.validation`."""
+        """The loss on `train.eval_batches` batches of each set of `data.validation`."""
         return self._run.evaluate()
 
     def save(self) -> None:

@@ -1,18 +1,26 @@
 import errno
 import gzip
 import os
+import signal
 import struct
 import sys
+import tracemalloc
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from sennit._core import Error, Refusal
 from sennit.prepare import prepare
 from sennit.tokenizer import tokenizer_of_data
 from test_tokenizer import write_tokenizer
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 RECORDS = b'{"text": "abc"}\n{"id": 1, "text": "d"}\n{"text": "e\\nf\\u00e9"}\n'
 
@@ -26,6 +34,12 @@ def write(name, content):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content)
     return name
+
+
+def parquet_of(**columns):
+    stream = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table(columns), stream, row_group_size=2)
+    return stream.getvalue().to_pybytes()
 
 
 def read_documents(prefix="out"):
@@ -67,8 +81,11 @@ def test_the_files_are_megatrons_and_lengths_count_the_end_token():
         ("a.jsonl", b"\xef\xbb\xbf" + RECORDS.replace(b"\n", b"\r\n"), 0),
         ("a.ndjson", RECORDS.replace(b"\n{", b"\n\xef\xbb\xbf{").rstrip(), 0),
         ("a.JSON.gz", gzip.compress(RECORDS, mtime=0), 0),
+        ("a.jsonl.zst", zstd.compress(RECORDS[:20]) + zstd.compress(RECORDS[20:]), 0),
+        ("a.parquet", parquet_of(id=range(9), text=["abc", *[None] * 5, "", "d", "e\nfé"]), 6),
         ("a.jsonl", b'\n \n{"text": ""}\n{"text": " "}\n{"text": null}\n{}\n' + RECORDS, 6),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_ways_of_saving_records_change_nothing(name, content, skipped):
     summary = prepare([write(name, content)], "out")
@@ -121,7 +138,7 @@ def test_a_large_vocabulary_takes_four_bytes_a_token():
         ("a.jsonl", b'{"text": "\\ud83d"}', "a.jsonl:1: .*surrogate"),
         ("a.jsonl", RECORDS + b'{"text": "\xe9"}', "a.jsonl:4: this is not UTF-8"),
         ("a.jsonl", RECORDS.decode().encode("utf-16"), "a.jsonl:1: this is not UTF-8"),
-        pytest.param("a.jsonl", b"[" * 100_000, "a.jsonl:1: ", id="deep"),
+        pytest.param("a.jsonl", b"[" * 100_000, "a.jsonl:1: the record nests too deep", id="deep"),
         ("a.json", b'[{"text": "x"}]', "a.json:1: this is not an object"),
         ("a.txt", b"fine\r\ncaf\xe9", "a.txt:2: this is not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "a.txt:1: this is not UTF-8"),
@@ -130,8 +147,13 @@ def test_a_large_vocabulary_takes_four_bytes_a_token():
         ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-6], "cannot read a.txt.gz"),
         ("a.txt.gz", b"text", "cannot read a.txt.gz: Not a gzipped file"),
         ("a.csv.gz", gzip.compress(b"a,b", mtime=0), r"\.csv files are not read"),
-        ("a.parquet", b"PAR1", r"\.parquet files are not read"),
+        ("a.jsonl.zst", zstd.compress(RECORDS)[:-3], "cannot read a.jsonl.zst"),
+        ("a.jsonl.zst", RECORDS, "cannot read a.jsonl.zst"),
+        ("a.parquet", parquet_of(text=["x"])[:-5], "cannot read a.parquet"),
+        ("a.parquet", parquet_of(id=[1], body=["x"]), "a.parquet, row 1: .* only 'id', 'body'"),
+        ("a.parquet", parquet_of(text=[None, None, 7]), "a.parquet, row 3: .* not a string"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_refused_and_older_output_survives(name, content, cause):
     prepare([write("older.txt", b"older")], "out")
@@ -168,6 +190,42 @@ def test_a_full_disk_leaves_older_output(monkeypatch):
     with pytest.raises(Error, match="out.bin.*No space left"):
         prepare(["a.jsonl"], "out")
     assert contents() == before
+
+
+def test_a_line_beyond_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("sennit.corpus._MOST_LINE_CHARACTERS", 20)
+    with pytest.raises(Refusal, match="a.jsonl:2: the line has over"):
+        prepare([write("a.jsonl", RECORDS)], "out")
+
+
+def test_parquet_names_its_package_where_that_is_missing(monkeypatch):
+    write("a.parquet", parquet_of(text=["x"]))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(Refusal, match=r"pip install 'sennit\[parquet\]'"):
+        prepare(["a.parquet"], "out")
+
+
+def test_a_schedulers_signal_leaves_nothing(monkeypatch):
+    write("a.jsonl", RECORDS)
+    before = contents()
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        prepare(["a.jsonl"], "out")
+    assert contents() == before
+
+
+def test_many_batches_keep_their_order_and_take_no_more_memory(monkeypatch):
+    monkeypatch.setattr("sennit.prepare._BATCH_PIECES", 100)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
+    peaks = []
+    for count in (2_000, 20_000):
+        write("a.jsonl", b"".join(b'{"text": "%d"}\n' % i for i in range(count)))
+        tracemalloc.start()
+        prepare(["a.jsonl"], "out")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert read_texts() == [str(i) for i in range(20_000)]
+    assert peaks[1] - peaks[0] < 8 * 18_000  # less than one number for each document
 
 
 def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):

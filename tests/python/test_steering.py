@@ -73,7 +73,7 @@ def test_batch_prints_documents_as_quoted_text(capsys):
     write_tokens("text", [*b"one\x1b[2J", 256, *b"two\nlines", *b"." * 200])
     data = {"data.train": "text", "data.tokenizer": "bytes", "data.shuffle": False}
     text, _ = printed_batch(capsys, 1, data)
-    assert "sample 0 (epoch 1, from token 0)\n'one\\x1b[2J'\n'two\\nlines'\n" in text
+    assert "sample 0 (epoch 1, from token 0 of text.bin)\n'one\\x1b[2J'\n'two\\nlines'\n" in text
 
 
 FAULTY_MODEL = """

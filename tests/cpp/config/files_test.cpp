@@ -1,4 +1,5 @@
 #include "fixture.h"
+#include "mutated.h"
 
 using namespace sennit;
 
@@ -124,4 +125,35 @@ TEST_CASE_METHOD(Configs, "text that cannot be one config is refused with the ca
       {"a: " + std::string(10'000, '['), "nest over 32 deep"},
   };
   for (const auto& [text, cause] : cases) CHECK_THAT(refusal(text), mentions(cause));
+}
+
+TEST_CASE_METHOD(Configs, "a mutated config is refused by place, or loads back from its own text") {
+  const std::string sound = R"(run: {dir: "a $$b", timeout: 2h}
+model:
+  args: {n: 1_000, deep: &deep {a: [true, 2.5]}, again: {<<: *deep}}
+data:
+  train:
+    - {path: web, weight: 0.7}
+    - {path: 'code/*', weight: 3e-1}
+  validation: {web: held, code: [a, b]}
+  seq_len: 16  # tokens
+  skip_steps: [[2, 3]]
+train: {tokens: 1e9, global_batch: 8}
+checkpoint: {every: 10min, local: {dir: /scratch}}
+)";
+  int accepted = 0;
+  for (int seed = 0; seed < 1500; ++seed) {
+    const std::string text = testing::mutated(sound, seed);
+    CAPTURE(text);
+    std::optional<Config> config;
+    try {
+      config = load(text);
+    } catch (const Refusal& refusal) {
+      REQUIRE_THAT(refusal.what(), mentions("run.yaml"));
+      continue;
+    }
+    REQUIRE(to_json(load(to_yaml(*config))) == to_json(*config));
+    ++accepted;
+  }
+  CHECK(accepted > 100);
 }

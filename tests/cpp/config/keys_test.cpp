@@ -135,6 +135,34 @@ TEST_CASE_METHOD(Configs, "the rules between keys hold") {
   CHECK(load(kLeast, {wsd, "optimizer.decay_steps=10"}).optimizer.decay_steps == 10);
 }
 
+TEST_CASE_METHOD(Configs, "data is a path or a blend, and validation also names or a fraction") {
+  const auto with = [&](const std::string& validation) {
+    const Config config =
+        load(kLeast, {"data.train=[{path: a, weight: 3}, {path: '7', weight: 1e-3}]",
+                      "data.validation=" + validation});
+    CHECK(to_json(load(to_yaml(config))) == to_json(config));
+    return config.data;
+  };
+  CHECK(with("v").train->at(1).weight == 0.001);
+  CHECK(with("[v, w]").validation->sets.at(0).sources.at(1).path == "w");
+  CHECK(with("1e-2").validation->fraction == 0.01);
+  CHECK(with("{web: v, code: [w, x], old: null}").validation->sets.at(1).name == "code");
+  const std::pair<std::string, std::string> cases[] = {
+      {"data.train=[]", "data.train is []"},
+      {"data.train={path: a}", "[brackets]"},
+      {"data.train=[0.7, a, 0.3, b]", "write each source as"},
+      {"data.train=[a, {path: b, weight: 1}]", "weights for some"},
+      {"data.train=[{path: a, weight: 0}]", "data.train[0].weight is '0'"},
+      {"data.train=[{path: a, wieght: 1}]", "nearest is data.train[0].weight"},
+      {"data.validation={path: a, weight: 1}", "[brackets]"},
+      {"data.validation={'a b': v}", "a name is"},
+      {"data.validation={a: }", "data.validation.a is empty"},
+      {"data.validation=5", "below 1"},
+      {"data.validation=0.1", "needs data.train"},
+  };
+  for (const auto& [text, cause] : cases) CHECK_THAT(refusal(kLeast, {text}), mentions(cause));
+}
+
 TEST_CASE_METHOD(Configs, "paths expand variables") {
   setenv("SENNIT_TEST_ROOT", "/a b/$c", 1);
   unsetenv("SENNIT_TEST_UNSET");

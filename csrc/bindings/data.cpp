@@ -1,0 +1,71 @@
+#include <pybind11/stl.h>
+
+#include <limits>
+
+#include "bindings/bindings.h"
+#include "runtime/data_sets.h"
+
+namespace py = pybind11;
+
+namespace sennit::bindings {
+namespace {
+
+template <class T>
+std::vector<T> copy_of(const py::buffer& buffer) {
+  const py::buffer_info array = buffer.request();
+  expect(array.ndim == 1 && array.strides[0] == sizeof(T), "an array is dense, and of its type");
+  const auto* first = static_cast<const T*>(array.ptr);
+  return {first, first + array.size};
+}
+
+void add_conversations(Tokenized& tokenized, const std::string& path, const py::buffer& tokens,
+                       const py::buffer& is_answer, const py::buffer& ends,
+                       const std::string& description) {
+  tokenized.conversations[path] = std::make_shared<Conversations>(
+      Conversations{copy_of<std::int32_t>(tokens), copy_of<std::uint8_t>(is_answer),
+                    copy_of<std::int64_t>(ends), description});
+}
+
+TrainingData open_training(const Config& config, const Tokenized& tokenized) {
+  DataSets sets = open_data_sets(config, tokenized, true);
+  if (!sets.training) refuse("there is nothing to train on; set data.train");
+  return std::move(*sets.training);
+}
+
+/// The draws at `positions` of a run that goes on from `from`, or starts afresh.
+py::list foresee(TrainingData& data, const Checkpoint* from, std::int64_t first,
+                 std::int64_t samples) {
+  auto progress = data.resume(from ? from->record().sources : std::vector<SourcePosition>());
+  data.advance(progress, std::max<std::int64_t>(first - consumed(progress), 0));
+  py::list draws;
+  for (const Range range : data.next(progress, samples)) {
+    draws.append(py::make_tuple(range.begin, range.end));
+  }
+  return draws;
+}
+
+py::tuple read(const TrainingData& data, std::size_t source, std::int64_t draw, int seq_len) {
+  const Ingredient& ingredient = data.blend().ingredients().at(source);
+  const std::int64_t index = data.blend().sample_of(source, draw);
+  std::vector<std::int32_t> tokens(seq_len), targets(seq_len), positions(seq_len);
+  ingredient.source->read(index, std::numeric_limits<std::int32_t>::max(),
+                          {tokens, targets, positions});
+  return py::make_tuple(draw / ingredient.samples.size(), ingredient.source->locate(index), tokens,
+                        targets);
+}
+
+}  // namespace
+
+void bind_data(py::module_& module) {
+  py::class_<Tokenized>(module, "Tokenized")
+      .def(py::init([](std::optional<std::int32_t> start, std::optional<std::int32_t> end) {
+        return Tokenized{{start, end}};
+      }))
+      .def("add_conversations", &add_conversations);
+  py::class_<TrainingData>(module, "TrainingData")
+      .def(py::init(&open_training))
+      .def("foresee", &foresee)
+      .def("read", &read);
+}
+
+}  // namespace sennit::bindings

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/box.h"
+#include "data/token_type.h"
+#include "storage/file.h"
+
+namespace sennit {
+
+/// The .idx file of Megatron and GPT-NeoX, in their "mmap" format or the older "cached" one.
+class TokenIndex {
+ public:
+  /// Requires the sequences to fill `data`, one after another. To take constant time, it checks
+  /// that at the ends and at `probes` places between.
+  TokenIndex(const std::string& path, const File& data, std::int64_t probes);
+
+  TokenType type() const { return type_; }
+  std::int64_t sequences() const { return sequences_; }
+  /// Where the document that has `token` ends.
+  std::int64_t end_of_document(std::int64_t token) const;
+
+ private:
+  [[noreturn]] void reject(std::string_view problem) const;
+  template <class T>
+  T at(std::int64_t offset) const;
+  std::int64_t count_at(std::int64_t offset) const;
+  void read_type(std::uint64_t version, std::uint64_t code);
+  void read_mmap_header();
+  void read_cached_header();
+  void check_size(std::int64_t optional_bytes) const;
+  void check_against(const File& data, std::int64_t probes) const;
+  Range bytes_of_sequence(std::int64_t i) const;
+  std::int64_t start_of_document(std::int64_t i) const;
+
+  std::string path_;
+  std::optional<MemoryMap> map_;
+  Bytes bytes_;
+  bool is_cached_ = false;
+  TokenType type_ = TokenType::u8;
+  std::int64_t sequences_ = 0, boundaries_ = 0;
+  std::int64_t lengths_at_ = 0, starts_at_ = 0, boundaries_at_ = 0;
+};
+
+}  // namespace sennit

@@ -1,0 +1,80 @@
+"""What the core cannot tell of a config's data by itself, since that takes a tokenizer."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sennit._core import Refusal, Tokenized
+from sennit.config import Config
+from sennit.tokenizer import Tokenizer, load_tokenizer, prefix_of, tokenizer_of_data
+
+
+def paths_in(value: Any) -> list[str]:
+    """Of the value of `data.train` or `data.validation`."""
+    if isinstance(value, dict):
+        return [path for sources in value.values() for path in paths_in(sources)]
+    if isinstance(value, list):
+        return [source["path"] for source in value]
+    return [value] if isinstance(value, str) else []
+
+
+def agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:
+    """The one tokenizer that the config, the model's folder and the data name, if they name any."""
+    users: dict[str, str] = {}
+    for user, name in _named_tokenizers(config, folder):
+        if name:
+            users.setdefault(name, user)
+    if not users:
+        return None
+    first, *others = users
+    tokenizer = load_tokenizer(first)
+    for name in others:
+        if _vocabulary(load_tokenizer(name)) != _vocabulary(tokenizer):
+            raise Refusal(
+                f"{users[first]} has the tokenizer {first}, but {users[name]} has {name}; prepare "
+                "the data again with --tokenizer"
+            )
+    return tokenizer
+
+
+def _named_tokenizers(config: Config, folder: Path | None) -> Iterator[tuple[str, str | None]]:
+    # This comes first, since it may bring a chat template that the model's own lacks.
+    yield "data.tokenizer", config["data.tokenizer"]
+    if folder is not None and (folder / "tokenizer.json").exists():
+        yield "the model", str(folder)
+    if config["data.format"] == "chat":
+        return
+    for key in ("data.train", "data.validation"):
+        for path in paths_in(config[key]):
+            matches = sorted(glob.glob(prefix_of(path) + ".json"))  # noqa: PTH207
+            for each in (path, *(match.removesuffix(".json") + ".bin" for match in matches)):
+                yield f"{key} ({each})", tokenizer_of_data(each)
+
+
+def _vocabulary(tokenizer: Tokenizer) -> str:
+    """Equal for tokenizers that give ids the same meaning, however their files are written."""
+    return tokenizer.decode(list(range(tokenizer.vocab_size)))
+
+
+def tokenize(config: Config, tokenizer: Tokenizer | None, training: bool) -> Tokenized:
+    """Reads the conversations that training, or else evaluation, takes."""
+    data = Tokenized(None, None)
+    if tokenizer is not None:
+        data = Tokenized(next(iter(tokenizer.start_ids), None), tokenizer.eos_id)
+    if config["data.format"] != "chat":
+        return data
+    if tokenizer is None:
+        raise Refusal("data.format is chat, which needs a tokenizer; set data.tokenizer")
+    from sennit.chat import Conversations
+
+    paths = paths_in(config["data.validation"])
+    if training or isinstance(config["data.validation"], float):
+        paths = paths_in(config["data.train"]) + paths
+    for path in dict.fromkeys(paths):
+        read = Conversations(path, tokenizer, config["data.seq_len"], config["data.overlong"])
+        tokens, ends = np.frombuffer(read.tokens, np.int32), np.array(read.ends, np.int64)
+        data.add_conversations(path, tokens, np.frombuffer(read.is_answer, np.uint8), ends, str(read))
+    return data

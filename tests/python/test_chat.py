@@ -1,0 +1,270 @@
+"""`data.format: chat` and `data.document_mask`."""
+
+import json
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+from harness import BATCH, SEQ_LEN, curve, metrics, tiny, write_config
+from outcomes import assert_matches, observe
+from reference import IGNORED
+from sennit import Refusal, Trainer
+from sennit.chat import Conversations
+from sennit.cli import main
+from sennit.prepare import prepare
+from sennit.tokenizer import load_tokenizer
+from test_tokenizer import write_tokenizer
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+# In this vocabulary a role is a word: w5 is the system, w6 the user, and w7 the assistant.
+TEMPLATE = """\
+{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
+    {{ {'system': 'w5', 'user': 'w6', 'assistant': 'w7'}[message.role] }}
+    {% generation %}{{ message.content }} {{ eos_token }}{% endgeneration %} {# #}
+{% endfor %}
+{% if add_generation_prompt %}
+    w7
+{% endif %}
+"""
+CHAT = {"data.format": "chat", "data.train": "chat.jsonl", "data.tokenizer": "words"}
+STILL = {"optimizer.lr": 0, "model.init_std": 0.3}
+
+
+def write_words(template=TEMPLATE):
+    folder = write_tokenizer(Path("words"), last_id=40)
+    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def turns(*texts):
+    roles = ["user", "assistant"] * len(texts)
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+def write_records(*records):
+    Path("chat.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def write_many(count=40):
+    dice = np.random.default_rng(1)
+
+    def text():
+        return " ".join(f"w{i}" for i in dice.integers(8, 41, dice.integers(1, 4)))
+
+    write_words()
+    write_records(*({"messages": turns(text(), text())} for _ in range(count)))
+
+
+def read(seq_len=99, overlong="error", path="chat.jsonl"):
+    """Each conversation as its words, with a star after those that count."""
+    tokenizer = load_tokenizer("words")
+    all_ = Conversations(path, tokenizer, seq_len, overlong)
+    words = [
+        tokenizer.decode([token], special=True) + "*" * counts
+        for token, counts in zip(np.frombuffer(all_.tokens, "i4").tolist(), all_.is_answer, strict=True)
+    ]
+    return [" ".join(words[a:b]) for a, b in pairwise([0, *all_.ends])]
+
+
+def test_only_answers_count_in_every_form_of_record():
+    write_words()
+    two = turns("w10", "w11 w12", "w13", "w14")
+    parts = [{"type": "text", "text": "w1"}, {"type": "text", "text": "0"}]
+    write_records(
+        {"messages": [{"role": "system", "content": "w9"}, *two, *turns("w15")], "id": 1},
+        {},
+        {"prompt": two[:3], "completion": two[3:]},
+        {"messages": [two[0], two[1] | {"weight": 0}, *two[2:]]},
+        {"prompt": "w10", "completion": "w11"},
+        {"messages": turns(parts, "w11")},
+    )
+    assert read() == [
+        "<s> w5 w9 </s> w6 w10 </s> w7 w11* w12* </s>* w6 w13 </s> w7 w14* </s>*",
+        *["<s> w6 w10 </s> w7 w11 w12 </s> w6 w13 </s> w7 w14* </s>*"] * 2,
+        *["<s> w6 w10 </s> w7 w11* </s>*"] * 2,
+    ]
+
+
+def test_ways_of_saving_conversations_change_nothing():
+    write_many(3)
+    expected, lines = read(), Path("chat.jsonl").read_text().splitlines()
+    Path("windows.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
+    table = pyarrow.Table.from_pylist([json.loads(line) for line in lines])
+    pyarrow.parquet.write_table(table, "chat.parquet")
+    assert read(path="windows.jsonl") == read(path="*.parquet") == expected
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_each_answer_its_own_prompt():
+    thinking = "{% if loop.last and message.role == 'assistant' %}w20 {% endif %}{% generation %}"
+    write_words()
+    Path("words/chat_template.jinja").write_text(TEMPLATE.replace("{% generation %}", thinking))
+    write_records({"messages": turns("w10", "w11", "w12", "w13")})
+    assert read() == [
+        "<s> w6 w10 </s> w7 w20* w11* </s>*",
+        "<s> w6 w10 </s> w7 w11 </s> w6 w12 </s> w7 w20* w13* </s>*",
+    ]
+
+
+def test_without_a_template_a_completion_follows_its_prompt_as_it_is():
+    write_words(template=None)
+    write_records({"prompt": "to be", "completion": " w9"}, {"prompt": "to w1", "completion": "0"})
+    assert read() == ["<s> to be w9* </s>*", "<s> to w10* </s>*"]
+    assert "joined without a chat template" in Trainer(tiny(CHAT)).summary
+    write_records({"messages": turns("to", "be")})
+    with pytest.raises(Refusal, match="chat.jsonl:1: messages need a chat template"):
+        read()
+
+
+def test_overlong_conversations_are_refused_truncated_or_dropped():
+    write_words()
+    pairs = [("w10", "w11"), ("w10", "w11 w12 w13"), ("w10 w11 w12", "w13")]
+    write_records(*({"messages": turns(*pair)} for pair in pairs))
+    fits = "<s> w6 w10 </s> w7 w11* </s>*"
+    with pytest.raises(Refusal, match="chat.jsonl:2: .* 9 tokens.*data.overlong"):
+        read(6)
+    assert read(6, "drop") == [fits]
+    assert read(6, "truncate") == [fits, "<s> w6 w10 </s> w7 w11* w12*"]
+    summary = Trainer(tiny(CHAT, {"data.seq_len": 6, "data.overlong": "truncate"})).summary
+    assert "3 conversations, 1 truncated, 1 dropped" in summary
+    with pytest.raises(Refusal, match="no conversation that fits"):
+        read(4, "drop")
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"conversations": []}, "needs a value for 'messages'.*it has 'conversations'"),
+        ({"messages": "to be"}, "not a list"),
+        ({"messages": turns("to")}, "no message of the assistant"),
+        ({"messages": [{"from": "gpt", "value": "be"}]}, "message 1 of 'messages' has no role"),
+        ({"messages": [{"role": "human", "content": "to"}]}, "the role 'human'"),
+        ({"messages": turns("to", None)}, "content of message 2 .* not a string"),
+        ({"messages": turns([{"type": "image"}], "be")}, "not text"),
+        ({"messages": turns("to", "\ud83d")}, "surrogate"),
+        ({"prompt": [{"role": "tool", "content": ""}], "completion": "be"}, "no tools here"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(record, cause):
+    write_words()
+    write_records({"prompt": "to", "completion": "be"}, record)
+    with pytest.raises(Refusal, match=f"^chat.jsonl:2: .*{cause}"):
+        read()
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for %}", "is invalid"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        (TEMPLATE.replace("    w7\n", "    w7 w20\n"), "cannot be told from it"),
+        ([{"name": "rag", "template": ""}], "damaged chat template"),
+    ],
+)
+def test_a_template_that_cannot_serve_is_refused(template, cause):
+    write_words(template)
+    write_records({"prompt": "to", "completion": "be"})
+    with pytest.raises(Refusal, match=cause):
+        read()
+
+
+def alone(documents, changes):
+    """The mean loss of (tokens, targets) that each have a row to themselves."""
+    tokens, targets = np.zeros((2, len(documents), SEQ_LEN), int)
+    targets[:] = IGNORED
+    for row, (own_tokens, own_targets) in enumerate(documents):
+        tokens[row, : len(own_tokens)], targets[row, : len(own_targets)] = own_tokens, own_targets
+    config = tiny(STILL, changes, {"train.global_batch": len(documents), "run.dir": "alone"})
+    with Trainer(config) as trainer:
+        return trainer.step(tokens, targets).loss
+
+
+@pytest.mark.parametrize("model", [{}, {"model.family": "gpt2", "model.kv_heads": None}])
+def test_packed_conversations_have_the_loss_that_they_have_alone(model):
+    write_many()
+    write_records(*[{"prompt": f"w{i}", "completion": f"w{i + 1}"} for i in range(10, 20)],
+                  *map(json.loads, Path("chat.jsonl").read_text().splitlines()))
+    all_ = Conversations("chat.jsonl", load_tokenizer("words"), SEQ_LEN, "error")
+    tokens = np.frombuffer(all_.tokens, "i4")
+    targets = np.where(np.frombuffer(all_.is_answer, bool), tokens, IGNORED)
+    documents = [(tokens[a : b - 1], targets[a + 1 : b]) for a, b in pairwise([0, *all_.ends])]
+    job = CHAT | STILL | model | {"data.validation": "chat.jsonl"}
+    with Trainer(tiny(job)) as trainer:
+        assert int(re.search(r"(\d+) samples", trainer.summary)[1]) < len(documents)
+        masked = trainer.evaluate()
+    assert masked.tokens == sum(all_.is_answer)
+    assert masked.loss == pytest.approx(alone(documents, model), rel=1e-5)
+    unmasked = Trainer(tiny(job, {"data.document_mask": False})).evaluate()
+    assert unmasked.loss != pytest.approx(masked.loss, rel=1e-4)
+
+
+def test_masked_documents_have_the_loss_that_they_have_alone():
+    write_words()
+    write_records(*({"text": f"w{i} " * (i % 5 + 1)} for i in range(8, 38)))
+    prepare(["chat.jsonl"], "text", "words")
+    tokens = np.fromfile("text.bin", "<u2")
+    np.save("array.npy", tokens)
+    cuts = {*range(0, BATCH * SEQ_LEN + 1, SEQ_LEN), *np.flatnonzero(tokens[: BATCH * SEQ_LEN] == 1)}
+    expected = alone([(tokens[a:b], tokens[a + 1 : b + 1]) for a, b in pairwise(sorted(cuts))], {})
+    job = STILL | {"data.document_mask": True, "data.shuffle": False, "data.tokenizer": "words"}
+    for path in ("text", "array.npy"):
+        with Trainer(tiny(job, {"data.train": path})) as trainer:
+            assert next(iter(trainer)).loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_chat_trains_for_epochs_and_resumes_to_the_same_bits():
+    write_many()
+    job = CHAT | {"train.steps": None, "train.epochs": 3, "data.validation": 0.1}
+    job |= {"checkpoint.every": 100}
+    for change in ({"run.dir": "unbroken"}, {"train.stop_at": 4}, {}):
+        with Trainer(tiny(job, change)) as trainer:
+            list(trainer)
+    assert curve() == curve("unbroken")
+    assert metrics()[-2]["epochs"] < 3 <= metrics()[-1]["epochs"]
+    assert metrics()[-1]["loss"] < metrics()[0]["loss"]
+
+
+def test_chat_is_the_same_on_several_ranks():
+    write_many()
+    job = CHAT | {"train.steps": 2, "data.validation": 0.1}
+    layouts = {0: job | {"parallel.pipeline": 2}, 1: job | {"parallel.tensor": 2}, 2: job}
+    several, one = observe(2, layouts), observe(1, {0: job})[0]
+    for layout in layouts:
+        assert_matches(several[layout], one)
+
+
+def test_batch_prints_prompts_and_answers(capsys):
+    write_words()
+    write_records({"messages": turns("w10", "w11", "w12", "w13")}, {"prompt": "to", "completion": ""})
+    assert main(["batch", write_config(CHAT, {"data.seq_len": 32}), "--step", "1"]) == 0
+    assert capsys.readouterr().out.split("\n\n")[1].splitlines() == [
+        "sample 0 (epoch 1, pack 0 of chat.jsonl)",
+        "prompt '<s> w6 w10 </s> w7'",
+        "answer 'w11 </s>'",
+        "prompt 'w6 w12 </s> w7'",
+        "answer 'w13 </s>'",
+        "prompt '<s> w6 to </s> w7'",
+        "answer '</s>'",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data.tokenizer": None}, "needs a tokenizer"),
+        ({"data.train": "words"}, "words/tokenizer.json:1: the record needs"),
+        ({"data.dtype": "uint16"}, "data.dtype applies only where data.format is tokens"),
+        ({"data.format": None, "data.overlong": "drop"}, "applies only where data.format is chat"),
+        ({"data.format": None}, "chat.jsonl is not a token file.*data.format"),
+    ],
+)
+def test_settings_that_do_not_fit_are_refused(change, message):
+    write_many(1)
+    with pytest.raises(Refusal, match=message):
+        Trainer(tiny(CHAT, change))
