@@ -37,22 +37,25 @@ def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
     prefix.with_suffix(".idx").write_bytes(index)
 
 
+def config_of(w: Workload, folder: Path, steps: int) -> dict[str, dict[str, object]]:
+    keys = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
+    return {
+        "run": {"dir": str(folder / "run"), "device": "cpu"},
+        "model": {"family": "llama" if w.llama else "gpt2", "dropout": 0}
+        | {key: getattr(w, key) for key in keys},
+        "data": {"train": str(folder / "tokens"), "seq_len": w.seq},
+        "train": {"steps": steps, "global_batch": w.batch},
+        "checkpoint": {"every": 0},
+    }
+
+
 def measure(
     w: Workload, ranks: int, overrides: list[str], steps: int = 4, tokens_below: int | None = None
 ) -> Measurement:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_random_tokens(folder / "tokens", tokens_below or w.vocab, 64 * w.batch * w.seq)
-        keys = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
-        config = {
-            "run": {"dir": str(folder / "run"), "device": "cpu"},
-            "model": {"family": "llama" if w.llama else "gpt2", "dropout": 0}
-            | {key: getattr(w, key) for key in keys},
-            "data": {"train": str(folder / "tokens"), "seq_len": w.seq},
-            "train": {"steps": WARM_UP_STEPS + steps, "global_batch": w.batch},
-            "checkpoint": {"every": 0},
-        }
-        (folder / "run.yaml").write_text(json.dumps(config))
+        (folder / "run.yaml").write_text(json.dumps(config_of(w, folder, WARM_UP_STEPS + steps)))
         command = [sys.executable, "-m", "sennit", "train", str(folder / "run.yaml"), *overrides]
         with (folder / "output").open("w") as output:
             job = subprocess.Popen([*command, "-n", str(ranks)], stdout=output, stderr=output)

@@ -15,6 +15,7 @@ sennit_library(config USES core LINKS yaml-cpp::yaml-cpp nlohmann_json::nlohmann
 sennit_library(graph ALSO ops USES core)
 sennit_library(schedule USES core)
 sennit_library(program ALSO passes verifier USES config graph schedule)
+sennit_library(planner USES program)
 sennit_library(device ALSO cpu cpu/kernels USES core
   LINKS hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
 sennit_library(comm ALSO mpi USES device LINKS MPI::MPI_CXX)
@@ -22,7 +23,7 @@ sennit_library(storage USES core
   LINKS nlohmann_json::nlohmann_json xxHash::xxhash liburing::uring Threads::Threads)
 sennit_library(data USES storage)
 sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json Threads::Threads)
-sennit_library(runtime USES program data checkpoint
+sennit_library(runtime USES planner data checkpoint
   LINKS nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 add_subdirectory(device/cpu)

@@ -11,4 +11,5 @@ PYBIND11_MODULE(_core, module) {
   bind_data(module);
   bind_runtime(module);
   bind_operations(module);
+  bind_planner(module);
 }

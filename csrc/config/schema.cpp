@@ -11,15 +11,6 @@ constexpr Integer kSeed{0, std::numeric_limits<std::int64_t>::max()};
 constexpr Number kPositive{Number::Range::positive}, kNonNegative{Number::Range::non_negative};
 constexpr Number kBelowOne{Number::Range::below_one}, kUpToOne{Number::Range::up_to_one};
 
-template <class Owner, class T, class Type>
-Field<Owner> key(const char* name, T Owner::*member, const Type& type, const char* help) {
-  return {name, type.takes(), help,
-          [=](const Value& value, Owner& owner, const Site& site) {
-            type.read(value, owner.*member, site);
-          },
-          [=](const Owner& owner) { return type.write(owner.*member); }};
-}
-
 template <class Section>
 void add_section(std::vector<Key>& keys, const std::string& name, Section Config::*section,
                  const std::vector<Field<Section>>& fields) {

@@ -202,14 +202,24 @@ struct Field {
   std::function<Value(const Owner&)> write;
 };
 
+template <class Owner, class T, class Type>
+Field<Owner> key(const char* name, T Owner::*member, const Type& type, const char* help = "") {
+  return {name, type.takes(), help,
+          [=](const Value& value, Owner& owner, const Site& site) {
+            type.read(value, owner.*member, site);
+          },
+          [=](const Owner& owner) { return type.write(owner.*member); }};
+}
+
 /// Says that `name` is not a key, and which of `names` is nearest.
 void reject_unknown(const std::string& name, const Value& value,
                     const std::vector<std::string>& names, Problems& problems);
 
-/// A mapping of known keys, of which the first is required.
+/// A mapping of known keys, of which the first few are required.
 template <class Owner>
 struct Record {
   std::vector<Field<Owner>> fields;
+  std::size_t required = 1;
 
   std::string takes() const {
     std::string names;
@@ -225,7 +235,7 @@ struct Record {
       const Value* item = value.find(field.name);
       if (item != nullptr && !is_word(*item, "null")) {
         field.read(*item, member, {names.back(), field.takes, site.problems});
-      } else if (names.size() == 1) {
+      } else if (names.size() <= required) {
         site.problems.add(value.place, names.back() + " is required: " + field.takes);
       }
     }

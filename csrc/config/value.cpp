@@ -79,10 +79,10 @@ void Problems::add(std::string_view place, std::string_view message) {
   lines_.push_back(fmt::format("{}: {}", place, message));
 }
 
-void Problems::refuse_if_any() const {
+void Problems::refuse_if_any(std::string_view subject) const {
   if (lines_.empty()) return;
   if (lines_.size() == 1) throw Refusal(lines_[0]);
-  std::string message = fmt::format("the config has {} problems:", lines_.size());
+  std::string message = fmt::format("{} has {} problems:", subject, lines_.size());
   for (std::size_t i = 0; i < std::min(lines_.size(), kMostProblemsShown); ++i) {
     message += "\n  " + lines_[i];
   }

@@ -41,7 +41,7 @@ class Problems {
  public:
   void add(std::string_view place, std::string_view message);
   std::size_t count() const { return lines_.size(); }
-  void refuse_if_any() const;
+  void refuse_if_any(std::string_view subject = "the config") const;
 
  private:
   std::vector<std::string> lines_;

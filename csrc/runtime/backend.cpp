@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/host.h"
+#include "planner/target.h"
 #include "runtime/cuda_loader.h"
 
 namespace sennit {
@@ -16,9 +17,7 @@ namespace {
 constexpr std::int64_t kNcclBytes = 3 * kGiB;
 
 Backend open_cpu(const RunConfig& run, World& world) {
-  Backend backend{.target = {.dtype = run.precision == Precision::bf16 ? DType::bf16 : DType::f32,
-                             .row_padding = 64,
-                             .micro_batch_tokens = 2048},
+  Backend backend{.target = cpu_target(run),
                   .connect = [&world](std::span<const int> ranks) { return world.connect(ranks); }};
   together(world, [&] {
     backend.device = cpu::make_device({run.threads.value_or(0), world.local_size()});
@@ -88,8 +87,7 @@ Backend open_cuda(const RunConfig& run, World& world) {
     options.kept_bytes = kNcclBytes;
   }
 
-  Backend backend{.target = {.dtype = run.precision == Precision::fp32 ? DType::f32 : DType::bf16,
-                             .micro_batch_tokens = 8192}};
+  Backend backend{.target = cuda_target(run)};
   together_on_gpus(run, world, [&] {
     options.host_bytes = cpu::available_memory() / world.local_size();
     backend.device = plugin->make_device(options);

@@ -1,9 +1,11 @@
 #include "runtime/room.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/text.h"
 #include "device/cpu/host.h"
+#include "planner/search.h"
 
 namespace sennit {
 namespace {
@@ -23,6 +25,15 @@ std::int64_t host_need(const Room& room, const Footprint& arenas, std::int64_t s
   if (!room.backend.host) bytes = checked_add(bytes, of(arenas, Tier::device));
   // Shared memory holds the last step while the next is written.
   return room.config.checkpoint.memory ? checked_add(bytes, 2 * saved_bytes) : bytes;
+}
+
+/// Less a margin, for the linked programs and for what others take meanwhile.
+std::int64_t host_room(const Room& room) {
+  std::int64_t bytes = room.backend.device->available(Tier::host);
+  if (const std::optional<std::int64_t> cap = room.config.offload.host_memory) {
+    bytes = std::min(bytes, *cap - cpu::resident_memory());
+  }
+  return bytes - kSlackBytes / 4;
 }
 
 /// Over the ranks of this host.
@@ -55,18 +66,8 @@ void check_drives(const Room& room, std::int64_t file_bytes, std::string_view wh
   }
 }
 
-}  // namespace
-
-bool fits_host(const Room& room, const Footprint& arenas, std::int64_t saved_bytes) {
-  const std::int64_t need = host_need(room, arenas, saved_bytes);
-  const std::optional<std::int64_t> cap = room.config.offload.host_memory;
-  // The margin is for the linked programs, and for what others take meanwhile.
-  return need + kSlackBytes / 4 <= room.backend.device->available(Tier::host) &&
-         (!cap || cpu::resident_memory() + need + kSlackBytes / 4 <= *cap);
-}
-
-void check_room(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
-                std::string_view what) {
+void check_tiers(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
+                 std::string_view what) {
   World& world = room.world;
   const Device& device = *room.backend.device;
   const OffloadConfig& offload = room.config.offload;
@@ -93,6 +94,53 @@ void check_room(const Room& room, const Footprint& arenas, std::int64_t saved_by
     }
     if (file_bytes > 0) check_drives(room, file_bytes, what);
   });
+}
+
+/// What this rank has, as a test that is quick enough for a search.
+planner::Fits fits_here(const Room& room, std::int64_t saved_bytes) {
+  const Device& device = *room.backend.device;
+  const std::vector<std::string>& directories = room.config.offload.dir;
+  std::map<std::uint64_t, std::int64_t> files;  // by volume
+  std::int64_t file_bytes = kGiB * kGiB;
+  for (const std::string& directory : directories) {
+    const Volume volume = volume_of(directory);
+    file_bytes = std::min(file_bytes, volume.free_bytes / ++files[volume.id]);
+  }
+  const Footprint has = {device.available(Tier::device), host_room(room),
+                         file_bytes * std::ssize(directories) / room.world.local_size()};
+  return [=, &room](Footprint arenas) {
+    arenas[static_cast<int>(Tier::host)] = host_need(room, arenas, saved_bytes);
+    return std::ranges::equal(arenas, has, std::less_equal<>());
+  };
+}
+
+/// The end of a refusal, if the job trains and another layout would fit on its ranks.
+std::string suggest_layout(const Room& room, std::int64_t saved_bytes) {
+  if (std::ranges::all_of(room.model.parameters, &Parameter::frozen)) return {};
+  const std::optional<planner::Overrides> nearest =
+      planner::nearest_fit({room.model, room.config, room.world.size()}, room.backend.target,
+                           room.world.local_size(), fits_here(room, saved_bytes));
+  if (!nearest) return {};
+  std::string text = "\nThe nearest layout that fits:";
+  for (const std::string& setting : *nearest) text += ' ' + setting;
+  return text;
+}
+
+}  // namespace
+
+bool fits_host(const Room& room, const Footprint& arenas, std::int64_t saved_bytes) {
+  return host_need(room, arenas, saved_bytes) <= host_room(room);
+}
+
+void check_room(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
+                std::string_view what) {
+  try {
+    check_tiers(room, arenas, saved_bytes, what);
+  } catch (const Refusal& refusal) {
+    together(room.world, [&] {
+      if (room.world.rank() == 0) refuse("{}{}", refusal.what(), suggest_layout(room, saved_bytes));
+    });
+  }
 }
 
 }  // namespace sennit

@@ -34,8 +34,8 @@ class Blueprint:
         return json.dumps(name and {"name": name})
 
 
-def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
-    """`model`, if given, stands in for the config's."""
+def make_blueprint(config: Config, model: nn.Model | None, weights: bool = True) -> Blueprint:
+    """`model`, if given, stands in for the config's. Without `weights`, none are fetched."""
     sources = [k for k in ("model.family", "model.pretrained", "model.config") if config[k]]
     if model is not None:
         if sources:
@@ -48,7 +48,7 @@ def make_blueprint(config: Config, model: nn.Model | None) -> Blueprint:
         raise Refusal("there is no model; set model.family, model.pretrained or model.config")
 
     [key] = sources
-    has_weights = key == "model.pretrained"
+    has_weights = weights and key == "model.pretrained"
     folder = None if key == "model.family" else find_folder(config[key], key, has_weights)
     tokenizer = agreed_tokenizer(config, folder)
     described = _describe(config, folder, tokenizer)

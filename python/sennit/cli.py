@@ -65,6 +65,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add = with_config(command("batch", commands.batch, "print what a step trains on"))
     add("--step", type=_at_least(1), required=True, metavar="N")
 
+    add = with_config(command("plan", commands.plan, "memory and step time, without running"))
+    add("--ranks", type=_at_least(1), required=True, metavar="N")
+    add("--cluster", metavar="NAME|FILE", help="dgx-a100, dgx-h100, dgx-h200; else this machine")
+    add("--search", action="store_true", help="rank the fastest layouts that fit")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--trace", type=Path, metavar="FILE", help="write the simulated step, for Perfetto")
+
+    add = command("calibrate", commands.calibrate, "measure this machine or job for sennit plan")
+    add("-o", dest="output", type=Path, required=True, metavar="FILE", help="the cluster file")
+    add("--nvme", default=".", metavar="DIR", help="on the drive that offload would use (.)")
+
     text = "submit a Slurm job that saves and requeues; options after -- are for sbatch"
     add = with_config(command("submit", commands.submit, text))
     add("--nodes", type=_at_least(1), required=True, metavar="N")

@@ -1,6 +1,8 @@
 """What each command does, once its arguments are parsed."""
 
+import json
 import math
+import os
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -62,6 +64,45 @@ def batch(arguments: Namespace) -> None:
     config = Config(_core.load_config(arguments.config, arguments.overrides))
     for line in show_batch(config, arguments.step):
         print(line)
+
+
+def plan(arguments: Namespace) -> None:
+    from sennit.plan import load_for_planning, predict, search
+    from sennit.plan_text import describe
+
+    config = load_for_planning(arguments.config, arguments.overrides)
+    if arguments.search and arguments.trace:
+        raise _core.Refusal("--trace is of one layout; drop --search, and give that layout's keys")
+    if arguments.search:
+        result = search(config, arguments.ranks, arguments.cluster)
+    else:
+        result = predict(config, arguments.ranks, arguments.cluster, bool(arguments.trace))
+    if launch.under_launcher() and _core.rank() != 0:
+        return
+    if arguments.trace:
+        _save(arguments.trace, json.dumps(result.pop("trace")))
+    print(json.dumps(result) if arguments.json else describe(result))
+
+
+def calibrate(arguments: Namespace) -> None:
+    from sennit.calibrate import calibrate
+
+    def check_output() -> None:
+        if arguments.output.is_dir() or not os.access(arguments.output.parent, os.W_OK):
+            raise _core.Refusal(f"cannot write {arguments.output}; name a file in a folder of yours")
+
+    together(check_output)
+    text = calibrate(arguments.nvme)
+    if _core.rank() == 0:
+        _save(arguments.output, text)
+        print(f"wrote {arguments.output}; give it to sennit plan as --cluster")
+
+
+def _save(file: Path, text: str) -> None:
+    try:
+        file.write_text(text)
+    except OSError as error:
+        raise _core.Refusal(f"cannot write {file}: {error.strerror}") from None
 
 
 def doctor(arguments: Namespace) -> None:

@@ -25,15 +25,21 @@ def terminal_columns() -> int | None:
 def relaunch(ranks: int, arguments: Sequence[str]) -> NoReturn:
     if under_launcher():
         raise Refusal("-n starts mpirun, but a launcher started this command already; drop one")
+    command, environment = mpirun_command(ranks, ["-m", "sennit", *arguments], "-n")
+    sys.stdout.flush()
+    os.execve(command[0], command, environment)
+
+
+def mpirun_command(
+    ranks: int, arguments: Sequence[str], user: str
+) -> tuple[list[str], dict[str, str]]:
+    """The command that starts this Python so many times, and its environment."""
     mpirun = shutil.which("mpirun")
     if mpirun is None:
-        raise Refusal("-n needs mpirun in PATH; install openmpi-bin, or load your MPI module")
+        raise Refusal(f"{user} needs mpirun in PATH; install openmpi-bin, or load your MPI module")
     environment = os.environ | {_COLUMNS: str(terminal_columns() or "")}
     if os.geteuid() == 0:  # as in most containers
         environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     # Unbound, since mpirun would confine all of a rank's threads to one core.
     options = ["-n", str(ranks), "--oversubscribe", "--bind-to", "none", "--quiet"]
-    sys.stdout.flush()
-    os.execve(
-        mpirun, [mpirun, *options, sys.executable, "-P", "-m", "sennit", *arguments], environment
-    )
+    return [mpirun, *options, sys.executable, "-P", *arguments], environment

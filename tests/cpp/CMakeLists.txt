@@ -7,7 +7,7 @@ target_link_libraries(test_main PUBLIC sennit_core Catch2::Catch2 Eigen3::Eigen)
 target_compile_options(test_main PUBLIC -O0)
 
 # One program for each folder, which tests the library of the same name.
-foreach(name core config graph schedule program device comm storage data checkpoint runtime)
+foreach(name core config graph schedule program planner device comm storage data checkpoint runtime)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
   if(sources)
     add_executable(test_${name} ${sources})

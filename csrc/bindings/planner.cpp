@@ -1,0 +1,144 @@
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "core/text.h"
+#include "device/cpu/host.h"
+#include "planner/search.h"
+#include "runtime/calibration.h"
+#include "runtime/cuda_loader.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace sennit::bindings {
+namespace {
+
+using namespace planner;
+
+constexpr const char* kTierNames[] = {"device", "host", "nvme"};
+constexpr const char* kRoleNames[] = {"weights", "gradients",   "optimizer", "other",
+                                      "window",  "activations", "staging"};
+
+template <class Value>
+py::dict by_tier(const Value& value) {
+  py::dict tiers;
+  for (int tier = 0; tier < kTiers; ++tier) tiers[kTierNames[tier]] = value(tier);
+  return tiers;
+}
+
+py::dict to_dict(const Prediction& prediction) {
+  const auto categories = [&](int tier) {
+    py::dict bytes;
+    for (const auto& [role, size] : prediction.arenas[tier].by_role) {
+      bytes[kRoleNames[static_cast<int>(role)]] = size;
+    }
+    return bytes;
+  };
+  const Layout& layout = prediction.layout;
+  const double step = prediction.step_seconds;
+  return py::dict(
+      "step_seconds"_a = step, "model_flops_utilization"_a = prediction.utilization,
+      "bubble_fraction"_a = prediction.bubble_seconds / step,
+      "exposed_communication_fraction"_a = prediction.exposed_seconds / step,
+      "fits"_a = prediction.fits,
+      "memory"_a = by_tier([&](int tier) { return prediction.arenas[tier].bytes; }),
+      "memory_by_category"_a = by_tier(categories),
+      "layout"_a = py::dict("pipeline"_a = layout.mesh.pipeline, "data"_a = layout.mesh.data,
+                            "tensor"_a = layout.mesh.tensor, "stages"_a = layout.schedule.stages(),
+                            "shards"_a = layout.shards, "micro_batch"_a = layout.micro_batch,
+                            "micro_batches"_a = layout.schedule.micro_batches,
+                            "precision"_a = name_of(layout.target.dtype)),
+      "advice"_a = prediction.advice);
+}
+
+Model frozen(Model model, const Config& config) {
+  freeze(model, config.model.freeze);
+  return model;
+}
+
+struct Planner {
+  Model model;
+  Cluster cluster;
+  Job job;
+
+  Planner(const Config& config, const Model& traced, int ranks, const std::string& table,
+          const Cluster& cluster)
+      : model(frozen(traced, config)), cluster(cluster), job{model, config, ranks, table} {}
+};
+
+void bind_plans(py::module_& module) {
+  module.def("format_bytes", &format_bytes);
+  py::class_<Cluster>(module, "Cluster").def(py::init(&parse_cluster));
+  py::class_<Planner>(module, "Planner")
+      .def(py::init<const Config&, const Model&, int, const std::string&, const Cluster&>())
+      .def_property_readonly("parameters", [](Planner& p) { return p.model.parameter_count(); })
+      .def_property_readonly(
+          "room",
+          [](Planner& p) {
+            return by_tier([&](int tier) { return room_on(p.cluster, p.job)[tier]; });
+          })
+      .def("predict",
+           [](Planner& p, bool with_trace) {
+             const Prediction prediction = predict(p.job, p.cluster, with_trace);
+             return py::make_tuple(to_dict(prediction), prediction.trace);
+           })
+      .def("search",
+           [](Planner& p, int count) {
+             py::list rows;
+             for (const auto& [overrides, prediction] : search(p.job, p.cluster, count)) {
+               rows.append(py::make_tuple(overrides, to_dict(prediction)));
+             }
+             return rows;
+           })
+      .def("nearest_fit",
+           [](Planner& p) { return nearest_fit(p.job, p.cluster, fits_on(p.cluster, p.job)); });
+}
+
+void bind_calibration(py::module_& module) {
+  module.def("host_cores", [] { return cpu::find_cpus().host; });
+  module.def("default_threads", [](int ranks) {
+    return cpu::plan_threads({0, ranks}, cpu::find_cpus()).threads;
+  });
+  module.def("host_gpus", [] {
+    return cuda::why_no_gpu().empty() ? cuda::load_plugin().find_gpus().size() : 0;
+  });
+  module.def("host_memory", [] { return cpu::available_memory(); });
+  module.def("job_hosts", [] {
+    py::list hosts;
+    for (int rank = 0; rank < job_world().size(); ++rank) hosts.append(job_world().host(rank));
+    return hosts;
+  });
+  py::class_<Calibrator>(module, "Calibrator")
+      .def(py::init(
+          [](const Config& config) { return std::make_unique<Calibrator>(job_world(), config); }))
+      .def_property_readonly("description",
+                             [](Calibrator& c) { return c.backend().device->description(); })
+      .def_property_readonly(
+          "device_memory",
+          [](Calibrator& c) { return c.backend().device->available(Tier::device); })
+      .def("time_kernels",
+           [](Calibrator& c, const Model& model, const Config& config, int rounds) {
+             py::list samples;
+             for (const auto& [work, seconds] : c.time_kernels(model, config, rounds)) {
+               samples.append(
+                   py::make_tuple(work.kernel, work.flops, work.bytes, work.sides, seconds));
+             }
+             return samples;
+           })
+      .def("time_collective",
+           [](Calibrator& c, bool sums, const std::vector<int>& team, std::int64_t bytes,
+              int rounds) {
+             return c.time_collective(sums ? Transfer::reduce_scatter : Transfer::all_gather, team,
+                                      bytes, rounds);
+           })
+      .def("time_upload", &Calibrator::time_upload);
+}
+
+}  // namespace
+
+void bind_planner(py::module_& module) {
+  bind_plans(module);
+  bind_calibration(module);
+}
+
+}  // namespace sennit::bindings

@@ -1,0 +1,188 @@
+#include "planner/candidates.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace sennit::planner {
+namespace {
+
+/// An estimate of memory that has this much room to spare is taken to fit.
+constexpr double kSpare = 1.25;
+
+std::vector<int> divisors(int number, std::int64_t most) {
+  std::vector<int> found;
+  for (int divisor = 1; divisor <= std::min<std::int64_t>(number, most); ++divisor) {
+    if (number % divisor == 0) found.push_back(divisor);
+  }
+  return found;
+}
+
+class Lister {
+ public:
+  Lister(const Job& job, const Cluster& cluster, const Target& target, const Fits& fits)
+      : job_(job),
+        own_(job.config),
+        cluster_(cluster),
+        target_(target),
+        fits_(fits),
+        blocks_(static_cast<int>(job.model.blocks.size())),
+        ranks_a_node_(cluster.ranks_a_node(job.ranks)) {}
+
+  std::vector<Candidate> list() && {
+    for (const int tensor : divisors(job_.ranks, std::max(ranks_a_node_, own_.parallel.tensor))) {
+      costs_.clear();
+      for (const int pipeline : divisors(job_.ranks / tensor, blocks_)) {
+        const int data = job_.ranks / tensor / pipeline;
+        if (own_.train.global_batch % data == 0) add_mesh({pipeline, data, tensor});
+      }
+    }
+    std::ranges::stable_sort(found_, {}, &Candidate::likely_seconds);
+    return std::move(found_);
+  }
+
+ private:
+  using Order = std::pair<std::string_view, int>;  ///< a schedule, and the stages on each rank
+
+  std::set<Order> orders(int pipeline) const {
+    std::set<Order> orders{{"1f1b", 1}};
+    if (pipeline > 1) orders.insert({"zero-bubble", 1});
+    if (pipeline > 1 && 2 * pipeline <= blocks_) orders.insert({"zero-bubble-v", 1});
+    for (const int stages : {2, 3, 4, 5, 6, 8, 12, (blocks_ - 2) / pipeline, blocks_ / pipeline}) {
+      if (stages < 2 || stages * pipeline > blocks_) continue;
+      if (pipeline > 1) orders.insert({"interleaved", stages});
+      orders.insert({"breadth-first", stages});
+    }
+    if (pipeline == own_.parallel.pipeline) {
+      orders.insert({own_.parallel.schedule, own_.parallel.virtual_stages});
+    }
+    return orders;
+  }
+
+  void add_mesh(const Mesh& mesh) {
+    // Far beyond what keeps a device busy, a micro-batch only takes memory.
+    const std::int64_t largest =
+        std::max<std::int64_t>(4 * target_.micro_batch_tokens * mesh.tensor / own_.data.seq_len,
+                               own_.train.micro_batch.value_or(1));
+    for (const int micro_batch : divisors(own_.train.global_batch / mesh.data, largest)) {
+      for (const auto& [schedule, stages] : orders(mesh.pipeline)) {
+        Settings settings{mesh.tensor, mesh.pipeline, stages, schedule, micro_batch};
+        try {
+          const Job job = with(job_, settings);
+          Layout layout = resolve_layout(job.model, job.config, job.ranks, target_, job.table);
+          if (std::int64_t{blocks_} * layout.schedule.micro_batches > kMostCalls) continue;
+          add_recomputations(settings, layout);
+        } catch (const Refusal&) {
+          // The model, the batch or the cluster does not allow it.
+        }
+      }
+    }
+  }
+
+  /// More of it only costs time, unless it makes room.
+  void add_recomputations(Settings settings, Layout& layout) {
+    for (const auto& [recompute, keep] : {std::pair(Recompute::none, Keep::all),
+                                          {Recompute::selective, Keep::costly},
+                                          {Recompute::full, Keep::inputs}}) {
+      settings.recompute = recompute;
+      layout.keep = keep;
+      const std::tuple key(layout.micro_batch, keep, layout.schedule.splits_backward);
+      const BlockCosts& costs = costs_.try_emplace(key, job_, cluster_, layout).first->second;
+      const Estimate estimate(job_, cluster_, layout, costs);
+      bool all_fit = true;
+      for (const Residency& sharding : shardings(layout.mesh)) {
+        all_fit = add_offloads(settings, sharding, estimate) && all_fit;
+      }
+      if (all_fit && recompute >= own_.train.recompute) return;
+    }
+  }
+
+  std::vector<Residency> shardings(const Mesh& mesh) const {
+    if (mesh.data == 1) return {{.zero = 0}};
+    const int in_node = std::max(1, ranks_a_node_ / mesh.tensor);
+    std::vector<Residency> all;
+    for (const int shards :
+         std::set{mesh.data, in_node, 8 * in_node, own_.parallel.shard_group.value_or(mesh.data)}) {
+      if (shards == 1 || mesh.data % shards != 0) continue;
+      for (const int zero : {1, 2, 3}) all.push_back({zero, shards});
+    }
+    all.push_back({.zero = 0});
+    return all;
+  }
+
+  /// Adds the layout with as little offload as may fit. True if it surely needs none.
+  bool add_offloads(Settings settings, Residency residency, const Estimate& estimate) {
+    const auto add = [&](Offload optimizer, Offload parameters, Offload activations) {
+      residency = {residency.zero, residency.shards, optimizer, parameters, activations};
+      TierBytes bytes = estimate.bytes(residency);
+      if (!fits_(bytes)) return false;
+      for (const double share : {0.0, 0.25, 0.5, 0.75, 1.0}) {
+        if (share > 0 && (optimizer == Offload::none || cluster_.is_cpu())) break;
+        settings.residency = residency;
+        settings.residency.device_share = share;
+        found_.push_back({settings, estimate.seconds(settings.residency)});
+      }
+      for (std::int64_t& tier : bytes)
+        tier = static_cast<std::int64_t>(kSpare * static_cast<double>(tier));
+      return fits_(bytes);
+    };
+    constexpr Offload kNone = Offload::none;
+    const OffloadConfig& own = own_.offload;
+    const bool offloads = std::max({own.optimizer, own.parameters, own.activations}) != kNone;
+    if (offloads) add(own.optimizer, own.parameters, own.activations);
+    if (add(kNone, kNone, kNone)) return true;
+    for (const Offload tier : {Offload::cpu, Offload::nvme}) {
+      // The CPU's own memory is the host's, and swap files need a place.
+      if (tier == Offload::cpu ? cluster_.is_cpu() : own.dir.empty() || !cluster_.nvme) continue;
+      const bool is_enough = add(tier, kNone, kNone);
+      if (add(kNone, kNone, tier) || is_enough) break;
+      if (add(tier, tier, kNone) || add(tier, kNone, tier) || add(tier, tier, tier)) break;
+    }
+    return false;
+  }
+
+  const Job& job_;
+  const Config& own_;
+  const Cluster& cluster_;
+  const Target& target_;
+  const Fits& fits_;
+  int blocks_, ranks_a_node_;
+  std::map<std::tuple<int, Keep, bool>, BlockCosts> costs_;  ///< under the present tensor size
+  std::vector<Candidate> found_;
+};
+
+}  // namespace
+
+std::vector<Candidate> list_candidates(const Job& job, const Cluster& cluster, const Target& target,
+                                       const Fits& fits) {
+  return Lister(job, cluster, target, fits).list();
+}
+
+Job with(const Job& job, const Settings& settings) {
+  Job changed = job;
+  ParallelConfig& parallel = changed.config.parallel;
+  if (settings.pipeline != parallel.pipeline || settings.schedule != parallel.schedule ||
+      settings.virtual_stages != parallel.virtual_stages) {
+    parallel.stage_layers.clear();
+  }
+  parallel.tensor = settings.tensor;
+  parallel.pipeline = settings.pipeline;
+  parallel.virtual_stages = settings.virtual_stages;
+  parallel.schedule = settings.schedule;
+  changed.config.train.micro_batch = settings.micro_batch;
+  changed.config.train.recompute = settings.recompute;
+
+  const Residency& residency = settings.residency;
+  const int data = job.ranks / settings.tensor / settings.pipeline;
+  if (data > 1) parallel.zero = residency.zero;
+  if (residency.zero == 0 || residency.shards != parallel.shard_group) parallel.shard_group.reset();
+  if (residency.zero > 0 && residency.shards != data) parallel.shard_group = residency.shards;
+  OffloadConfig& offload = changed.config.offload;
+  offload.optimizer = residency.optimizer;
+  offload.parameters = residency.parameters;
+  offload.activations = residency.activations;
+  offload.device_share = residency.device_share;
+  return changed;
+}
+
+}  // namespace sennit::planner

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "planner/prediction.h"
+
+// Closed forms, which err on the hopeful side. They only choose the layouts that are compiled.
+namespace sennit::planner {
+
+/// Where state and activations lie.
+struct Residency {
+  int zero = 0, shards = 1;
+  Offload optimizer = Offload::none, parameters = Offload::none, activations = Offload::none;
+  double device_share = 0;
+};
+
+/// What the blocks of a model cost under one tensor size, micro-batch and recomputation.
+class BlockCosts {
+ public:
+  BlockCosts(const Job& job, const Cluster& cluster, const Layout& layout);
+
+ private:
+  friend class Estimate;
+
+  struct Block {
+    std::array<std::int64_t, 3> nanoseconds{};  ///< by phase
+    std::array<std::int64_t, 3> kept_bytes{};   ///< what each phase adds to the activations
+    std::int64_t learning = 0, frozen = 0;      ///< elements of its parameters
+  };
+  std::vector<Block> blocks_;
+};
+
+/// Of a layout under any residency.
+class Estimate {
+ public:
+  Estimate(const Job& job, const Cluster& cluster, const Layout& layout, const BlockCosts& costs);
+
+  TierBytes bytes(const Residency& residency) const;
+
+  struct Seconds {
+    double least = 0;    ///< if every transfer is hidden that can be
+    double traffic = 0;  ///< of the busiest link
+  };
+  Seconds seconds(const Residency& residency) const;
+
+ private:
+  struct Rank {
+    std::int64_t learning = 0, frozen = 0, activations = 0;
+  };
+
+  const Layout& layout_;
+  Prices prices_;
+  double pipeline_seconds_ = 0;
+  Rank heaviest_, fullest_;  ///< the ranks with the most parameters and the most activations
+  double stage_share_ = 0;   ///< of a rank's parameters, those that a window holds at the least
+  int visits_ = 1;           ///< how often a step comes back to a stage that has left the window
+};
+
+}  // namespace sennit::planner

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/prices.h"
+#include "program/compiler.h"
+
+namespace sennit::planner {
+
+/// What is to be trained, and on how many ranks. The model is frozen as the config says.
+struct Job {
+  const Model& model;
+  Config config;
+  int ranks = 1;
+  std::string table;  ///< the text of a schedule that is a file
+};
+
+using TierBytes = std::array<std::int64_t, kTiers>;
+/// Whether a rank has room for arenas of these sizes.
+using Fits = std::function<bool(const TierBytes&)>;
+
+/// The limit on blocks times micro-batches.
+inline constexpr std::int64_t kMostCalls = std::int64_t{1} << 20;
+
+Target target_on(const Cluster& cluster, const RunConfig& run);
+/// Each rank's share. On the CPU, the first two tiers are the same memory.
+TierBytes room_on(const Cluster& cluster, const Job& job);
+Fits fits_on(const Cluster& cluster, const Job& job);
+
+/// One tier's arena, on the rank where it is largest.
+struct Arena {
+  int rank = 0;
+  std::int64_t bytes = 0;
+  std::map<Role, std::int64_t> by_role;
+};
+
+struct Prediction {
+  Layout layout;
+  std::array<Arena, kTiers> arenas;
+  bool fits = true;
+
+  double step_seconds = 0;
+  /// Parts of the step, on the average rank: what it would idle if transfers and offload were free,
+  /// and what they add.
+  double bubble_seconds = 0, exposed_seconds = 0;
+  /// Three times the forward pass's arithmetic, over what the devices could do in a step.
+  double utilization = 0;
+
+  std::vector<std::string> advice;
+  std::string trace;  ///< if one was asked for
+};
+
+Prediction predict(const Job& job, const Cluster& cluster, bool with_trace = false);
+
+struct Trial {
+  std::optional<double> step_seconds;  ///< none for a layout that is refused or does not fit
+  std::int64_t instructions = 0;       ///< those that were compiled to find that out
+};
+
+Trial try_layout(const Job& job, const Cluster& cluster, const Target& target, const Fits& fits);
+
+}  // namespace sennit::planner

@@ -1,0 +1,166 @@
+#include "planner/search.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
+#include "config/schema.h"
+#include "planner/candidates.h"
+
+namespace sennit::planner {
+namespace {
+
+// Effort is counted in instructions, not in seconds, so that a search always ends the same.
+constexpr std::int64_t kEffortToCompile = 3000;
+constexpr std::int64_t kFamilyEffort = 100'000, kLeaderEffort = 600'000, kSearchEffort = 6'000'000;
+constexpr std::int64_t kRingEffort = 500'000;
+constexpr int kLeastTrials = 3;
+
+/// The layout's keys in which `config` differs from any of `bases`.
+Overrides overrides_from(std::initializer_list<const Config*> bases, const Config& config) {
+  Overrides overrides;
+  for (const config::Key& key : config::schema()) {
+    const std::string& name = key.name;
+    const bool is_layout = name.starts_with("parallel.") || name.starts_with("offload.") ||
+                           name == "train.micro_batch" || name == "train.recompute";
+    const bool is_the_users = name == "offload.dir" || name == "offload.host_memory";
+    if (!is_layout || is_the_users) continue;
+    const auto text = [&](const Config& of) {
+      const config::Value value = key.write(of);
+      if (value.kind == config::Value::Kind::quoted) return value.text;
+      const std::string written = to_text(value, config::Syntax::yaml);
+      return written == "[]" ? "null" : written;
+    };
+    if (std::ranges::any_of(bases,
+                            [&](const Config* base) { return text(*base) != text(config); })) {
+      overrides.push_back(name + '=' + text(config));
+    }
+  }
+  return overrides;
+}
+
+/// The layouts of one tensor size, pipeline size and schedule.
+struct Family {
+  Settings best;
+  double seconds = std::numeric_limits<double>::infinity();
+  std::int64_t effort = 0;
+  int trials = 0;
+};
+
+/// How many settings differ. One that was left to `auto` counts as what it came to.
+int distance(const Job& job, int micro_batch, const Settings& settings) {
+  const Config& own = job.config;
+  const Residency& residency = settings.residency;
+  const int data = job.ranks / settings.tensor / settings.pipeline;
+  const bool is_sharded = data > 1 && residency.zero > 0;
+  const std::initializer_list<bool> changes = {
+      settings.tensor != own.parallel.tensor,
+      settings.pipeline != own.parallel.pipeline,
+      settings.virtual_stages != own.parallel.virtual_stages,
+      settings.schedule != own.parallel.schedule,
+      settings.micro_batch != micro_batch,
+      settings.recompute != own.train.recompute,
+      data > 1 && residency.zero != own.parallel.zero,
+      is_sharded && residency.shards != own.parallel.shard_group.value_or(data),
+      residency.optimizer != own.offload.optimizer,
+      residency.parameters != own.offload.parameters,
+      residency.activations != own.offload.activations,
+      residency.device_share != own.offload.device_share,
+  };
+  return static_cast<int>(std::ranges::count(changes, true));
+}
+
+std::optional<Overrides> nearest_fit(const Job& job, const Cluster& cluster, const Target& target,
+                                     const Fits& fits) {
+  const auto micro_batch_of = [&](Config config) {
+    // It does not depend on the schedule, whose table may not be at hand.
+    config.parallel = {config.parallel.tensor, config.parallel.sequence, config.parallel.pipeline};
+    return resolve_layout(job.model, config, job.ranks, target).micro_batch;
+  };
+  const int micro_batch = micro_batch_of(job.config);
+  std::vector<Candidate> candidates = list_candidates(job, cluster, target, fits);
+  std::vector<std::vector<const Settings*>> rings;
+  for (const Candidate& candidate : candidates) {
+    const int changes = distance(job, micro_batch, candidate.settings);
+    rings.resize(std::max<std::size_t>(rings.size(), changes + 1));
+    if (changes > 0) rings[changes].push_back(&candidate.settings);
+  }
+  for (const std::vector<const Settings*>& ring : rings) {
+    std::int64_t effort = 0;
+    for (const Settings* settings : ring) {
+      if (effort > kRingEffort) break;
+      Job changed = with(job, *settings);
+      const Trial trial = try_layout(changed, cluster, target, fits);
+      effort += kEffortToCompile + trial.instructions;
+      if (!trial.step_seconds) continue;
+      if (!job.config.train.micro_batch) {
+        changed.config.train.micro_batch.reset();
+        if (micro_batch_of(changed.config) != settings->micro_batch) {
+          changed.config.train.micro_batch = settings->micro_batch;
+        }
+      }
+      return overrides_from({&job.config}, changed.config);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<Found> search(const Job& job, const Cluster& cluster, int count) {
+  const Target target = target_on(cluster, job.config.run);
+  const Fits fits = fits_on(cluster, job);
+  std::map<std::tuple<int, int, std::string_view>, Family> families;
+  std::vector<const Family*> ranking;
+  std::int64_t effort = 0;
+  for (const auto& [settings, estimate] : list_candidates(job, cluster, target, fits)) {
+    Family& family = families[{settings.tensor, settings.pipeline, settings.schedule}];
+    const double to_beat = ranking.size() < count
+                               ? family.seconds
+                               : std::min(family.seconds, ranking[count - 1]->seconds);
+    const bool leads = !ranking.empty() && ranking[0] == &family;
+    const bool is_spent =
+        family.trials >= kLeastTrials && family.effort > (leads ? kLeaderEffort : kFamilyEffort);
+    if (estimate.least >= to_beat || is_spent) continue;
+    if (effort > kSearchEffort * (ranking.empty() ? 2 : 1)) break;
+
+    const auto [seconds, instructions] = try_layout(with(job, settings), cluster, target, fits);
+    effort += kEffortToCompile + instructions;
+    family.effort += kEffortToCompile + instructions;
+    if (!seconds) continue;
+    if (family.trials++ == 0) ranking.push_back(&family);
+    if (*seconds >= family.seconds) continue;
+    family.best = settings;
+    family.seconds = *seconds;
+    std::ranges::stable_sort(ranking, {}, &Family::seconds);
+  }
+
+  const Config defaults;
+  std::vector<Found> found;
+  for (const Family* family :
+       std::span(ranking).first(std::min<std::size_t>(count, ranking.size()))) {
+    const Job best = with(job, family->best);
+    found.push_back(
+        {overrides_from({&job.config, &defaults}, best.config), predict(best, cluster)});
+  }
+  return found;
+}
+
+std::optional<Overrides> nearest_fit(const Job& job, const Cluster& cluster, const Fits& fits) {
+  return nearest_fit(job, cluster, target_on(cluster, job.config.run), fits);
+}
+
+std::optional<Overrides> nearest_fit(const Job& job, const Target& target, int ranks_a_node,
+                                     const Fits& fits) {
+  // Round figures for a node of GPUs. They only break ties between equally near layouts.
+  constexpr std::int64_t kGB = 1'000'000'000;
+  const Cluster typical{.device = {Processor::cuda,
+                                   0,
+                                   {{.peak_tflops = 300, .bandwidth = 2000 * kGB, .launch_us = 5}}},
+                        .node = {.cores = 64, .ranks = ranks_a_node, .bandwidth = 200 * kGB},
+                        .links = {{25 * kGB}, Link{200 * kGB}, Link{200 * kGB}},
+                        .nvme = Drives{.read = 20 * kGB, .write = 10 * kGB}};
+  return nearest_fit(job, typical, target, fits);
+}
+
+}  // namespace sennit::planner

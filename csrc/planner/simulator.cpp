@@ -1,0 +1,187 @@
+#include "planner/simulator.h"
+
+#include <algorithm>
+#include <functional>
+#include <queue>
+
+#include "core/error.h"
+
+namespace sennit::planner {
+namespace {
+
+template <class T>
+using Earliest = std::priority_queue<T, std::vector<T>, std::greater<>>;
+
+struct Stream {
+  int loop = 0, team = 0;
+  std::vector<int> tasks;
+  std::size_t next = 0;
+  int iteration = 0;
+  bool ready = false;  ///< its next task runs, or waits only for the rest of the team
+};
+
+/// The streams of one channel, or a stream that is alone.
+struct Team {
+  std::vector<int> streams;
+  std::size_t ready = 0;
+  double load = 0;
+};
+
+/// Its users all advance at one pace, so one clock of work done serves them all.
+struct Resource {
+  double work = 0, as_of = 0, load = 0;
+  Earliest<std::pair<double, int>> users;  ///< the work at which each team's task ends
+  int version = 0;                         ///< of its one event that is not stale
+
+  double slowdown() const { return std::max(1.0, load); }
+  void advance(double now) {
+    work += (now - as_of) / slowdown();
+    as_of = now;
+  }
+};
+
+struct Event {
+  double time;
+  int resource, version;
+
+  friend auto operator<=>(const Event&, const Event&) = default;
+};
+
+class Simulator {
+ public:
+  Simulator(std::span<const Loop> loops, int iterations) : loops_(loops), iterations_(iterations) {
+    for (const Loop& loop : loops) {
+      for (const int channel : loop.channels) {
+        teams_.resize(std::max<std::size_t>(teams_.size(), channel + 1));
+      }
+    }
+    for (int index = 0; index < loops.size(); ++index) add(index);
+    first_streams_.push_back(static_cast<int>(streams_.size()));
+  }
+
+  std::vector<std::vector<Timing>> run() && {
+    for (int loop = 0; loop < loops_.size(); ++loop) wake(loop);
+    while (!events_.empty()) {
+      const Event event = events_.top();
+      events_.pop();
+      if (event.version != resources_[event.resource].version) continue;
+      now_ = event.time;
+      finish(event.resource);
+    }
+    for (const Stream& stream : streams_) {
+      expect(stream.tasks.empty() || stream.iteration == iterations_, "a simulation runs through");
+    }
+    return std::move(timings_);
+  }
+
+ private:
+  void add(int index) {
+    const Loop& loop = loops_[index];
+    const int first = first_streams_.emplace_back(static_cast<int>(streams_.size()));
+    for (int team : loop.channels) {
+      if (team == Loop::kAlone) {
+        team = static_cast<int>(teams_.size());
+        teams_.emplace_back();
+      }
+      teams_[team].streams.push_back(static_cast<int>(streams_.size()));
+      streams_.push_back({index, team});
+    }
+    for (int task = 0; task < loop.tasks.size(); ++task) {
+      streams_[first + loop.tasks[task].stream].tasks.push_back(task);
+      const int resource = loop.tasks[task].cost.resource;
+      if (resource >= resources_.size()) resources_.resize(resource + 1);
+    }
+    runs_.emplace_back(loop.tasks.size());
+    timings_.emplace_back(loop.tasks.size());
+  }
+
+  bool may_start(const Stream& stream) const {
+    if (stream.ready || stream.tasks.empty() || stream.iteration == iterations_) return false;
+    const int task = stream.tasks[stream.next];
+    return std::ranges::all_of(loops_[stream.loop].tasks[task].waits, [&](int other) {
+      return runs_[stream.loop][other] >= stream.iteration + (other < task ? 1 : 0);
+    });
+  }
+
+  void wake(int loop) {
+    for (int index = first_streams_[loop]; index < first_streams_[loop + 1]; ++index) {
+      Stream& stream = streams_[index];
+      if (!may_start(stream)) continue;
+      stream.ready = true;
+      Team& team = teams_[stream.team];
+      if (++team.ready == team.streams.size()) start(stream.team);
+    }
+  }
+
+  void start(int index) {
+    Team& team = teams_[index];
+    const auto cost_of = [&](int stream) -> const Cost& {
+      const Stream& member = streams_[stream];
+      return loops_[member.loop].tasks[member.tasks[member.next]].cost;
+    };
+    const Cost& longest =
+        cost_of(std::ranges::max(team.streams, {}, [&](int s) { return cost_of(s).seconds; }));
+    team.load = 0;
+    for (const int stream : team.streams) {
+      if (cost_of(stream).resource == longest.resource) team.load += cost_of(stream).load;
+      Timing& timing = timing_of(streams_[stream]);
+      timing = {{now_, now_}, timing.end};
+    }
+    Resource& resource = resources_[longest.resource];
+    resource.advance(now_);
+    resource.load += team.load;
+    resource.users.emplace(resource.work + longest.seconds, index);
+    reschedule(longest.resource);
+  }
+
+  void finish(int index) {
+    Resource& resource = resources_[index];
+    resource.advance(now_);
+    Team& team = teams_[resource.users.top().second];
+    resource.users.pop();
+    resource.load = resource.users.empty() ? 0 : resource.load - team.load;
+    reschedule(index);
+
+    team.ready = 0;
+    for (const int member : team.streams) {
+      Stream& stream = streams_[member];
+      timing_of(stream).end = now_;
+      ++runs_[stream.loop][stream.tasks[stream.next]];
+      stream.ready = false;
+      stream.next = (stream.next + 1) % stream.tasks.size();
+      if (stream.next == 0) ++stream.iteration;
+    }
+    for (const int member : team.streams) wake(streams_[member].loop);
+  }
+
+  void reschedule(int index) {
+    Resource& resource = resources_[index];
+    ++resource.version;
+    if (resource.users.empty()) return;
+    const double left = std::max(0.0, resource.users.top().first - resource.work);
+    events_.push({now_ + left * resource.slowdown(), index, resource.version});
+  }
+
+  Timing& timing_of(const Stream& stream) {
+    return timings_[stream.loop][stream.tasks[stream.next]];
+  }
+
+  std::span<const Loop> loops_;
+  int iterations_;
+  std::vector<Stream> streams_;
+  std::vector<int> first_streams_;  ///< by loop, and the end
+  std::vector<Team> teams_;
+  std::vector<Resource> resources_;
+  std::vector<std::vector<int>> runs_;  ///< how often each task has ended
+  std::vector<std::vector<Timing>> timings_;
+  Earliest<Event> events_;
+  double now_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::vector<Timing>> run_loops(std::span<const Loop> loops, int iterations) {
+  return Simulator(loops, iterations).run();
+}
+
+}  // namespace sennit::planner

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "program/layout.h"
+
+// What each back end asks of the compiler, for those who plan for it as for those who open it.
+namespace sennit {
+
+inline Target cpu_target(const RunConfig& run) {
+  return {.dtype = run.precision == Precision::bf16 ? DType::bf16 : DType::f32,
+          .row_padding = 64,
+          .micro_batch_tokens = 2048};
+}
+
+inline Target cuda_target(const RunConfig& run) {
+  return {.dtype = run.precision == Precision::fp32 ? DType::f32 : DType::bf16,
+          .micro_batch_tokens = 8192};
+}
+
+}  // namespace sennit

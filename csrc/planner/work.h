@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "program/program.h"
+
+namespace sennit::planner {
+
+/// What one launch of a kernel has to do.
+struct Work {
+  /// Attention that drops scores is another piece of work: "attention_dropout".
+  std::string kernel;
+  double flops = 0, bytes = 0;
+  /// The lengths on which its rate depends, and 0 where it has fewer: a product's three sides,
+  /// attention's sequence and head, or another kernel's row.
+  std::array<double, 3> sides{};
+};
+
+Work work_of(const Step& step);
+/// Of a launch that is part of no routine, such as an update.
+Work work_of(const Instruction& launch);
+
+}  // namespace sennit::planner

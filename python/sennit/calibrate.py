@@ -1,0 +1,256 @@
+"""`sennit calibrate`: this machine, or this job, as a cluster file."""
+
+import contextlib
+import fcntl
+import json
+import math
+import mmap
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sennit import _core, launch
+from sennit._core import Refusal
+from sennit.blueprint import make_blueprint
+from sennit.config import Config, load_config
+from sennit.fitting import Entry, Sample, fit_link, fit_speed, rate
+from sennit.job import together
+
+_MIB = 1 << 20
+_DRIVE_BYTES = 1024 * _MIB
+_MOST_CPU_RANKS = 16
+
+# Small models whose steps are timed. Between them, each side of each kernel is short and long.
+_PROBE_KEYS = ("family", "hidden", "head_dim", "ffn", "vocab", "dropout")
+_PROBES = (  # the shape, the sequence's length, and the batch
+    (("llama", 128, 32, 384, 512, 0), 128, 16),
+    (("gpt2", 512, 64, 2048, 4096, 0), 256, 2),
+    (("llama", 256, 64, 768, 2048, 0.1), 512, 1),
+    (("llama", 256, 128, 1024, 8192, 0), 256, 1),
+    (("gpt2", 192, 32, 768, 16384, 0.1), 256, 4),
+    (("llama", 384, 32, 1024, 1024, 0), 512, 4),
+    (("llama", 640, 64, 1792, 4096, 0), 1024, 1),
+    (("gpt2", 1024, 128, 4096, 8192, 0), 128, 4),
+)
+_QUICK_PROBES = 3
+_GPU_SCALE = 8  # of widths and of tokens
+
+
+@dataclass(frozen=True)
+class _Request:
+    device: str
+    precisions: list[str]
+    threads: int | None = None
+    quick: bool = False
+
+
+def calibrate(drive: str) -> str:
+    """The text of a cluster file. Under a launcher, every rank calls this."""
+    request = _Request(_device("auto"), ["fp32", "bf16"])
+    nvme = together(lambda: _measure_drive(drive, _DRIVE_BYTES) if _core.rank() == 0 else None)
+    cluster, description = _measure(request, _job_sizes(request.device))
+    return f"# {description}\n" + _to_yaml(cluster | {"nvme": nvme})
+
+
+def measure_quickly(config: Config, ranks: int) -> str:
+    """The same in a second or two, and only what this run needs."""
+    device = _device(config["run.device"])
+    precision = config["run.precision"]
+    if precision in (None, "auto"):
+        precision = "fp32" if device == "cpu" else "bf16"
+    most = _core.host_gpus() if device == "cuda" else min(_core.host_cores(), _MOST_CPU_RANKS)
+    request = _Request(device, [precision], config["run.threads"], quick=True)
+    # One core alone has a link too, between two ranks that share it.
+    sizes = [1, 2] if device == "cpu" and most == 1 < ranks else [max(1, min(ranks, most))]
+    cluster, _ = _measure(request, sizes)
+    if drives := config["offload.dir"]:
+        path = Path(drives if isinstance(drives, str) else drives[0]).absolute()
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        cluster["nvme"] = _measure_drive(str(existing), _DRIVE_BYTES // 8)
+    return _to_yaml(cluster)
+
+
+def _job_sizes(device: str) -> list[int]:
+    """On a CPU, each gives its ranks another number of threads."""
+    if device == "cuda":
+        return [max(1, _core.host_gpus())]
+    return sorted({1, 2, min(_core.host_cores(), _MOST_CPU_RANKS)})
+
+
+def _device(setting: str | None) -> str:
+    return setting if setting in ("cpu", "cuda") else "cuda" if _core.host_gpus() else "cpu"
+
+
+def _measure(request: _Request, sizes: list[int]) -> tuple[Entry, str]:
+    """Surveys this job, or else a job of each size. The largest gives all but the speeds."""
+    if launch.under_launcher():
+        return _survey(request)
+    surveys = [_survey(request) if size == 1 else _survey_by_mpirun(request, size) for size in sizes]
+    speeds: dict[tuple[str, int], Entry] = {}
+    for cluster, _ in surveys:
+        for speed in cluster["device"]["speeds"]:
+            speeds.setdefault((speed["precision"], speed.get("threads", 1)), speed)
+    cluster = surveys[-1][0]
+    cluster["device"]["speeds"] = list(speeds.values())
+    return cluster, surveys[0][1]
+
+
+def _survey_by_mpirun(request: _Request, ranks: int) -> tuple[Entry, str]:
+    with tempfile.NamedTemporaryFile("r") as answer:
+        words = ["-m", __name__, json.dumps(asdict(request)), answer.name]
+        command, environment = launch.mpirun_command(ranks, words, "measuring several ranks")
+        job = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+        if job.returncode != 0:
+            said = job.stderr.decode(errors="replace").strip()
+            raise _core.Error(f"the measurement on {ranks} ranks failed: {said}")
+        cluster, description = json.load(answer)
+    return cluster, description
+
+
+def _survey(request: _Request) -> tuple[Entry, str]:
+    """Measures on all ranks of this job at once."""
+    hosts = _core.job_hosts()
+    nodes = [[r for r, host in enumerate(hosts) if host == name] for name in dict.fromkeys(hosts)]
+    if len({len(node) for node in nodes}) > 1:
+        raise Refusal("the nodes have different numbers of ranks; start as many on each")
+    share = _core.default_threads(len(nodes[0]))
+    request = replace(request, threads=min(request.threads or share, share))
+    memory = _core.host_memory()
+
+    speeds = []
+    for precision in request.precisions:
+        calibrator = _core.Calibrator(_probe(request, precision, 0)._core)
+        device_memory = calibrator.device_memory
+        threads = {"threads": request.threads} if request.device == "cpu" else {}
+        speed = fit_speed(_time_kernels(calibrator, request, precision))
+        speeds.append({"precision": precision} | threads | speed)
+
+    upload = 64 * _MIB / calibrator.time_upload(64 * _MIB, 1 if request.quick else 4)
+    links = {"host": {"bandwidth": rate(upload)}}
+    [neighbours] = (node for node in nodes if _core.rank() in node)
+    if len(neighbours) > 1:
+        links["node"] = _measure_link(calibrator, request, neighbours, 1)
+    if len(nodes) > 1:
+        across = [node[neighbours.index(_core.rank())] for node in nodes]
+        links["network"] = _measure_link(calibrator, request, across, len(neighbours))
+
+    device: Entry = {"kind": request.device}
+    node: Entry = {"memory": f"{memory // _MIB}MiB", "cores": _core.host_cores()}
+    if request.device == "cuda":
+        device["memory"] = f"{device_memory // _MIB}MiB"
+    if request.device == "cuda" or len(nodes) > 1:
+        node["ranks"] = len(neighbours)
+    node["bandwidth"] = rate(_host_bandwidth(request, len(neighbours)))
+    cluster = {"device": device | {"speeds": speeds}, "node": node, "links": links}
+    return cluster, calibrator.description
+
+
+def _probe(request: _Request, precision: str, index: int) -> Config:
+    values, seq_len, batch = _PROBES[index]
+    shape: Entry = dict(zip(_PROBE_KEYS, values, strict=True))
+    if request.device == "cuda":
+        shape |= {key: shape[key] * _GPU_SCALE for key in ("hidden", "ffn", "vocab")}
+        seq_len *= _GPU_SCALE
+    shape |= {"layers": 1, "heads": shape["hidden"] // shape["head_dim"]}
+    run = {"run.device": request.device, "run.precision": precision, "run.threads": request.threads}
+    train = {"train.steps": 1, "train.global_batch": batch, "train.micro_batch": batch}
+    model = {f"model.{key}": value for key, value in shape.items()}
+    return load_config(None, run | model | train | {"data.seq_len": seq_len})
+
+
+def _time_kernels(calibrator: _core.Calibrator, request: _Request, precision: str) -> list[Sample]:
+    samples = []
+    for index in range(_QUICK_PROBES if request.quick else len(_PROBES)):
+        config = _probe(request, precision, index)
+        model = make_blueprint(config, None).model
+        timed = calibrator.time_kernels(model, config._core, 2 if request.quick else 3)
+        samples += [Sample(*sample) for sample in timed]
+    return samples
+
+
+def _host_bandwidth(request: _Request, ranks: int) -> float:
+    """Of a node's cores in updating parameters, which is what offload has them do."""
+    on_cpu = replace(request, device="cpu")
+    config = _probe(on_cpu, "fp32", 3)
+    calibrator = _core.Calibrator(config._core)
+    timed = calibrator.time_kernels(make_blueprint(config, None).model, config._core, 1)
+    updates = [sample for sample in map(Sample._make, timed) if sample.kernel == "adamw"]
+    return ranks * sum(u.size for u in updates) / sum(u.seconds[0] for u in updates)
+
+
+def _measure_link(
+    calibrator: _core.Calibrator, request: _Request, team: list[int], sharers: int
+) -> Entry:
+    """`sharers` teams use the link at once."""
+    scale = _GPU_SCALE if request.device == "cuda" else 1
+    sizes = [1024, scale * _MIB, scale * 4 * _MIB, scale * 16 * _MIB]
+    rounds = [64, 16, 4, 2] if request.quick else [256, 64, 32, 8]
+    gathers, sums = (
+        [calibrator.time_collective(is_sum, team, *each) for each in zip(sizes, rounds, strict=True)]
+        for is_sum in (False, True)
+    )
+    link = fit_link([sharers * size * (1 - 1 / len(team)) for size in sizes], gathers, sums)
+    return link | {"latency_us": round(link["latency_us"] / math.ceil(math.log2(len(team))), 1)}
+
+
+def _measure_drive(folder: str, size: int) -> Entry:
+    """By direct I/O, as swap files have it, where the file system allows that."""
+    try:
+        free = shutil.disk_usage(folder).free
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file, mmap.mmap(-1, 8 * _MIB) as tile:
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            tile.write(os.urandom(len(tile)))
+            offsets = range(0, max(1, min(size, free // 4)), len(tile))
+            rates = {}
+            for name, move in (("write", os.pwritev), ("read", os.preadv)):
+                started = time.perf_counter()
+                moved = sum(move(file.fileno(), [tile], offset) for offset in offsets)
+                rates[name] = rate(moved / (time.perf_counter() - started))
+    except OSError as error:
+        raise Refusal(f"cannot measure the drive of {folder}: {error.strerror}") from None
+    return {"capacity": f"{max(1, free // _MIB)}MiB"} | rates
+
+
+def _to_yaml(value: Any, indent: str = "") -> str:
+    """Mappings of plain values take one line each."""
+
+    def inline(item: Any) -> str:
+        if isinstance(item, dict):
+            return "{" + ", ".join(f"{key}: {inline(part)}" for key, part in item.items()) + "}"
+        if isinstance(item, list):
+            return "[" + ", ".join(map(inline, item)) + "]"
+        return f"{item:g}" if isinstance(item, float) else str(item)
+
+    def is_nested(item: Any) -> bool:
+        if isinstance(item, list):
+            return any(isinstance(part, dict) for part in item)
+        return isinstance(item, dict) and any(
+            isinstance(part, dict) or is_nested(part) for part in item.values()
+        )
+
+    if isinstance(value, list):
+        return "".join(
+            f"{indent}- "
+            + (_to_yaml(item, indent + "  ").lstrip() if is_nested(item) else inline(item) + "\n")
+            for item in value
+        )
+    return "".join(
+        f"{indent}{key}:"
+        + ("\n" + _to_yaml(item, indent + "  ") if is_nested(item) else f" {inline(item)}\n")
+        for key, item in value.items()
+    )
+
+
+if __name__ == "__main__":
+    _found = _survey(_Request(**json.loads(sys.argv[1])))
+    if _core.rank() == 0:
+        Path(sys.argv[2]).write_text(json.dumps(_found))

@@ -1,0 +1,125 @@
+"""`sennit plan`: a run's memory and step time, from a simulation of its program."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sennit import _core
+from sennit._core import Refusal
+from sennit.blueprint import make_blueprint
+from sennit.config import Config
+
+_SHIPPED = Path(__file__).with_name("clusters")
+_LAYOUTS_SHOWN = 10
+_MOST_RANKS = 1 << 20
+_MIB = 1 << 20
+
+Plan = dict[str, Any]
+
+
+def load_for_planning(path: str, overrides: Sequence[str]) -> Config:
+    """A plan reads no data, so the variables in the data's paths need not be set."""
+    try:
+        return Config(_core.load_config(path, overrides))
+    except Refusal:
+        unset = [f"{key}=null" for key in ("data.train", "data.validation", "run.dir")]
+        return Config(_core.load_config(path, [*overrides, *unset]))
+
+
+def predict(config: Config, ranks: int, cluster: str | None = None, trace: bool = False) -> Plan:
+    """What `sennit plan --json` prints, and with `trace` the simulated step under "trace".
+
+    `cluster` is a shipped name or a file. Without one, this machine is measured.
+    """
+    planner, common = _open(config, ranks, cluster)
+    prediction, events = planner.predict(trace)
+    plan = _complete(config, prediction) | common
+    if not plan["fits"]:
+        plan["nearest_fit"] = planner.nearest_fit()
+    if trace:
+        plan["trace"] = json.loads(events)
+    return plan
+
+
+def search(config: Config, ranks: int, cluster: str | None = None) -> Plan:
+    """The plan of the fastest layout that fits, with the ranked layouts under "search"."""
+    planner, common = _open(config, ranks, cluster)
+    rows = [
+        _complete(config, prediction) | {"overrides": overrides}
+        for overrides, prediction in planner.search(_LAYOUTS_SHOWN)
+    ]
+    if not rows:
+        planner.predict(False)  # if the job is refused as it stands, that says more
+        raise Refusal(
+            f"no layout of this model fits on {ranks} rank{'s' * (ranks > 1)} of "
+            f"{common['cluster']}; raise --ranks"
+            + ("" if config["offload.dir"] else ", or set offload.dir to let NVMe be tried")
+        )
+    return rows[0] | common | {"search": rows}
+
+
+def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, Plan]:
+    """The planner, and what all of its plans have in common."""
+    if ranks > _MOST_RANKS:
+        raise Refusal(f"--ranks is {ranks}, and the most that can be planned is {_MOST_RANKS}")
+    model = make_blueprint(config, None, weights=False).model
+    schedule = config["parallel.schedule"]
+    table = _read(Path(schedule), 256, "parallel.schedule") if schedule.endswith(".csv") else b""
+    if name is None:
+        from sennit.calibrate import measure_quickly
+
+        name = "this machine"
+        cluster = _core.Cluster(measure_quickly(config, ranks), name)
+    else:
+        cluster = _core.Cluster(_read_cluster(name), name)
+    planner = _core.Planner(config._core, model, ranks, table, cluster)
+    return planner, {
+        "cluster": name,
+        "ranks": ranks,
+        "parameters": planner.parameters,
+        "room": planner.room,
+    }
+
+
+def _read_cluster(name: str) -> bytes:
+    shipped = {file.stem: file for file in sorted(_SHIPPED.glob("*.yaml"))}
+    hint = f"--cluster, which takes a file or one of {', '.join(shipped)}"
+    return _read(shipped.get(name.lower(), Path(name)), 1, hint)
+
+
+def _read(file: Path, most_mib: int, setting: str) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            text = stream.read(most_mib * _MIB + 1)
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}; check {setting}") from None
+    if len(text) > most_mib * _MIB:
+        raise Refusal(f"{file} is over {most_mib} MiB; check {setting}")
+    return text
+
+
+def _complete(config: Config, prediction: Plan) -> Plan:
+    seconds = prediction["step_seconds"]
+    steps = _count_steps(config)
+    return {
+        "step_seconds": seconds,
+        "tokens_per_second": config["train.global_batch"] * config["data.seq_len"] / seconds,
+        "steps": steps,
+        "total_seconds": steps and steps * seconds,
+    } | prediction
+
+
+def _count_steps(config: Config) -> int | None:
+    """None for a length in epochs of data that is not at hand."""
+    if config["train.steps"] is not None:
+        return int(config["train.steps"])
+    batch = config["train.global_batch"]
+    if config["train.tokens"] is not None:
+        return int(-(-config["train.tokens"] // (batch * config["data.seq_len"])))
+    try:
+        samples = config["train.epochs"] * _core.TrainingSamples(config._core).per_epoch
+    except _core.Error:
+        return None
+    return int(math.ceil(max(1, round(samples)) / batch))

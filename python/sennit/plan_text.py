@@ -1,0 +1,63 @@
+"""Plans, for people to read."""
+
+from collections.abc import Iterator
+
+from sennit._core import format_bytes
+from sennit.plan import Plan
+
+_UNITS = ((2 * 86400, 86400, "days"), (7200, 3600, "hours"), (120, 60, "min"), (1, 1, "s"))
+
+
+def describe(plan: Plan) -> str:
+    lines = [f"{title:<8}{text}" for title, text in _summary(plan)]
+    if "search" in plan:
+        lines = [*_ranking(plan["search"]), "", "The first of them:", *lines]
+    return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    size, unit = next((unit[1:] for unit in _UNITS if seconds >= unit[0]), (1e-3, "ms"))
+    amount = seconds / size
+    return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"
+
+
+def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
+    layout = plan["layout"]
+    yield "model", f"{plan['parameters']:,} parameters, {layout['precision']}"
+    mesh = " x ".join(f"{axis} {layout[axis]}" for axis in ("pipeline", "data", "tensor"))
+    shards = f", state in {layout['shards']} shards" if layout["shards"] > 1 else ""
+    yield "mesh", f"{mesh}{shards}, on {plan['cluster']}"
+    yield "batch", f"{layout['micro_batches']} x {layout['micro_batch']} sequences on each data rank"
+    for tier, size in plan["memory"].items():
+        if size:
+            parts = plan["memory_by_category"][tier].items()
+            listed = ", ".join(f"{name} {format_bytes(part)}" for name, part in parts)
+            yield tier, f"{format_bytes(size)} of {format_bytes(plan['room'][tier])}: {listed}"
+    if not plan["fits"]:
+        nearest = plan["nearest_fit"]
+        remedy = f"it would with {' '.join(nearest)}" if nearest else "try more ranks"
+        yield "warning", f"this does not fit; {remedy}"
+    yield (
+        "step",
+        f"{_duration(plan['step_seconds'])}, {plan['tokens_per_second']:,.0f} tokens/s, "
+        f"model FLOPs utilisation {plan['model_flops_utilization']:.1%}",
+    )
+    yield (
+        "idle",
+        f"bubble {plan['bubble_fraction']:.1%}, "
+        f"exposed communication {plan['exposed_communication_fraction']:.1%}",
+    )
+    if plan["steps"] is not None:
+        yield "finish", f"{_duration(plan['total_seconds'])} for {plan['steps']:,} steps"
+    for advice in plan["advice"]:
+        yield "advice", advice
+
+
+def _ranking(rows: list[Plan]) -> Iterator[str]:
+    yield f"{'':2}  {'step':>9}  {'tokens/s':>10}  {'MFU':>5}  {'bubble':>6}  {'device':>10}  overrides"
+    for place, row in enumerate(rows, 1):
+        yield (
+            f"{place:>2}  {_duration(row['step_seconds']):>9}  {row['tokens_per_second']:>10,.0f}  "
+            f"{row['model_flops_utilization']:>5.1%}  {row['bubble_fraction']:>6.1%}  "
+            f"{format_bytes(row['memory']['device']):>10}  {' '.join(row['overrides'])}"
+        )

@@ -1,0 +1,270 @@
+#include <cmath>
+#include <numeric>
+
+#include "catch.h"
+#include "config/load.h"
+#include "core/arithmetic.h"
+#include "models.h"
+#include "planner/search.h"
+
+namespace sennit::planner {
+namespace {
+
+constexpr std::int64_t kGB = 1'000'000'000;
+
+bool is_near(double value, double wanted, double tolerance = 1e-9) {
+  return std::abs(value - wanted) <= tolerance * wanted;
+}
+
+Cluster gpus(std::int64_t link = 100 * kGB) {
+  return {.source = "test",
+          .device = {Processor::cuda, 80 * kGiB, {{.peak_tflops = 100, .bandwidth = 1000 * kGB}}},
+          .node = {.memory = 1000 * kGiB, .cores = 64, .ranks = 4, .bandwidth = 200 * kGB},
+          .links = {{25 * kGB}, Link{link}, Link{link}},
+          .nvme = Drives{1000 * kGiB, 10 * kGB, 5 * kGB}};
+}
+
+const Model& model() {
+  static const Model kModel = test::make_model({.layers = 8,
+                                                .hidden = 1024,
+                                                .heads = 8,
+                                                .kv_heads = 4,
+                                                .head_dim = 128,
+                                                .ffn = 4096,
+                                                .vocab = 64,
+                                                .positions = 1024});
+  return kModel;
+}
+
+Job job(int ranks, const Overrides& overrides = {}, const Model& of = model()) {
+  Overrides all = {"data.seq_len=1024", "train.global_batch=16", "train.steps=1",
+                   "train.micro_batch=1"};
+  all.insert(all.end(), overrides.begin(), overrides.end());
+  return {of, load_config(std::nullopt, all), ranks};
+}
+
+Layout layout_of(const Job& job, const Cluster& cluster) {
+  return resolve_layout(job.model, job.config, job.ranks, target_on(cluster, job.config.run));
+}
+
+TEST_CASE("tasks that overload a resource share it") {
+  const Loop loop{{{{2, 1, 1}, 0}, {{1, 1, 1}, 1}, {{1, 2, 1}, 2}}, std::vector(3, Loop::kAlone)};
+  const std::vector<Timing> timings = run_loops({&loop, 1}, 1)[0];
+  CHECK(timings[0].end == 3);
+  CHECK(timings[1].end == 2);
+  CHECK(timings[2].end == 1);
+}
+
+TEST_CASE("a transfer starts when both ends are ready, and waits reach into the last iteration") {
+  const std::vector<Loop> loops = {{{{{3}, 0, {1}}, {{2}, 1, {0}}}, {Loop::kAlone, 0}},
+                                   {{{{0}, 1}, {{1}, 0, {0}}}, {Loop::kAlone, 0}}};
+  const auto timings = run_loops(loops, 2);
+  CHECK(timings[1][0].earlier_end == 5);
+  CHECK(timings[1][0].begin == 8);
+  CHECK(timings[1][1].end == 11);
+}
+
+TEST_CASE("a deadlock is not taken for a time") {
+  const std::vector<Loop> loops = {{{{{1}, 0}, {{1}, 1, {0}}}, {0, 1}},
+                                   {{{{1}, 1}, {{1}, 0, {0}}}, {0, 1}}};
+  CHECK_THROWS_AS(run_loops(loops, 1), Error);
+}
+
+TEST_CASE("kernels and collectives cost what the cluster says") {
+  Cluster cluster = gpus();
+  cluster.device.speeds[0].kernels = {{"linear*", 50, 0, {100, 0, 0}, 100}};
+  cluster.links.network = Link{40 * kGB};
+  const Job eight = job(8);
+  const Prices prices(cluster, eight.config.run, layout_of(eight, cluster));
+  CHECK(is_near(prices.kernel({"norm", 0, 1e12}).seconds, 1));
+  CHECK(is_near(prices.kernel({"attention", 1e14}).seconds, 1));
+  // Half the rate, a side padded from 50 to 100, and that side at its half length.
+  CHECK(is_near(prices.kernel({"linear", 1e14, 0, {50, 100, 100}}).seconds, 8));
+
+  const auto seconds = [&](Transfer transfer, const std::vector<int>& ranks) {
+    return prices.transfer(transfer, 100e9, prices.reach(ranks)).seconds;
+  };
+  CHECK(is_near(seconds(Transfer::all_gather, {0, 1, 2, 3}), 0.75));
+  CHECK(is_near(seconds(Transfer::all_reduce, {0, 1, 2, 3}), 1.5));
+  CHECK(is_near(seconds(Transfer::send, {0, 4}), 10));  // by one of the node's four adapters
+  CHECK(is_near(seconds(Transfer::all_gather, {0, 1, 2, 3, 4, 5, 6, 7}), 2.5 * 7 / 8));
+}
+
+TEST_CASE("on a CPU, threads follow Amdahl's law and ranks share the cores") {
+  Cluster cluster = gpus(1'000'000 * kGB);
+  cluster.device = {Processor::cpu,
+                    0,
+                    {{.threads = 1, .peak_tflops = 1, .bandwidth = 10 * kGB},
+                     {.threads = 4, .peak_tflops = 2, .bandwidth = 20 * kGB}}};
+  cluster.node = {.memory = 1000 * kGiB, .cores = 4, .bandwidth = kGB};
+  const auto step = [&](int ranks, int threads) {
+    const Overrides overrides = {fmt::format("run.threads={}", threads)};
+    return predict(job(ranks, overrides), cluster).step_seconds;
+  };
+  CHECK(is_near(step(1, 4), step(1, 1) / 2));
+  CHECK(is_near(step(1, 2), step(1, 1) * 2 / 3));
+  CHECK(is_near(step(4, 1), step(1, 1) / 4, 0.02));
+  CHECK(is_near(step(8, 1), step(4, 1), 0.02));
+}
+
+TEST_CASE("over free links, the bubbles are those of the literature") {
+  const auto [schedule, stages, idle] = GENERATE(
+      table<std::string, int, double>({{"gpipe", 1, 3}, {"1f1b", 1, 3}, {"interleaved", 2, 1.5}}));
+  const Prediction prediction =
+      predict(job(4, {"parallel.pipeline=4", "parallel.schedule=" + schedule,
+                      fmt::format("parallel.virtual_stages={}", stages)}),
+              gpus(1'000'000 * kGB));
+  CHECK(is_near(prediction.bubble_seconds / prediction.step_seconds, idle / (16 + idle), 0.06));
+  CHECK(prediction.exposed_seconds < 1e-3 * prediction.step_seconds);
+}
+
+/// The step's time from the linked programs, kernel by kernel.
+double simulate_linked(const Compiler& compiler, Prices& prices) {
+  std::vector<Loop> loops;
+  std::map<Channel, int> channels;
+  int result = 0;
+  for (int at = compiler.layout.mesh.pipeline - 1; at >= 0; --at) {
+    std::vector<const Step*> steps;
+    for (const Instruction& instruction : compiler.outline(at).instructions) {
+      if (const auto* call = std::get_if<Call>(&instruction.action)) {
+        for (const Step& step : call->routine->steps) steps.push_back(&step);
+      } else if (!std::holds_alternative<Hold>(instruction.action)) {
+        steps.push_back(nullptr);
+      }
+    }
+    const Program program = compiler.link(at);
+    result = program.result;
+    Loop& loop = loops.emplace_back();
+    for (const Channel& channel : program.streams) {
+      const int id = channels.try_emplace(channel, channels.size()).first->second;
+      loop.channels.push_back(channel.ranks.empty() ? Loop::kAlone : id);
+    }
+    for (const Instruction& instruction : program.instructions) {
+      const Step* step = steps[loop.tasks.size()];
+      const Reach reach = prices.reach(program.streams[instruction.stream].ranks);
+      Cost cost;
+      if (step != nullptr && instruction.stream == kComputeStream) {
+        cost = prices.kernel(work_of(*step), at);
+      } else if (instruction.stream != program.snapshot_stream) {
+        cost = prices.instruction(program, instruction, reach, at);
+      }
+      loop.tasks.push_back({cost, instruction.stream, instruction.waits});
+    }
+  }
+  const Timing timing = run_loops(loops, 4).back()[result];
+  return timing.end - timing.earlier_end;
+}
+
+TEST_CASE("a plan has the linked program's memory, and its time") {
+  const Overrides overrides = GENERATE(
+      Overrides{"parallel.zero=3", "train.recompute=full"},
+      Overrides{"parallel.zero=2", "parallel.shard_group=4"}, Overrides{"parallel.tensor=4"},
+      Overrides{"parallel.tensor=2", "parallel.pipeline=2", "parallel.schedule=zero-bubble-v"},
+      Overrides{"parallel.pipeline=2", "parallel.schedule=breadth-first", "parallel.zero=3",
+                "parallel.virtual_stages=4"});
+  CAPTURE(overrides);
+  const Cluster cluster = gpus();
+  const Job eight = job(8, overrides);
+  const Prediction prediction = predict(eight, cluster);
+  const Compiler compiler(model(), prediction.layout, {}, Purpose::train, 0, 0);
+  Prices prices(cluster, eight.config.run, compiler.layout);
+  const double linked = simulate_linked(compiler, prices);
+  CAPTURE(linked, prediction.step_seconds);
+  CHECK(is_near(prediction.step_seconds, linked, 0.03));
+
+  std::int64_t fullest = 0, listed = 0;
+  for (int at = 0; at < compiler.layout.mesh.pipeline; ++at) {
+    fullest = std::max(fullest, compiler.link(at).arena_bytes[0]);
+  }
+  for (const auto& [role, bytes] : prediction.arenas[0].by_role) listed += bytes;
+  CHECK(prediction.arenas[0].bytes == fullest);
+  CHECK(listed == fullest);
+}
+
+TEST_CASE("a slow link shows as exposed communication") {
+  const Job zero3 = job(8, {"parallel.zero=3"});
+  const Prediction fast = predict(zero3, gpus(1'000'000 * kGB)), slow = predict(zero3, gpus(kGB));
+  CHECK(slow.step_seconds > 10 * fast.step_seconds);
+  CHECK(is_near(slow.step_seconds - slow.exposed_seconds, fast.step_seconds, 1e-3));
+  CHECK(slow.bubble_seconds == 0);
+}
+
+TEST_CASE("the search's pick fits, and no layout of a grid is faster") {
+  Cluster cluster = gpus(20 * kGB);
+  cluster.device.memory = GENERATE(std::int64_t{80} * kGiB, 900 * kMiB);
+  const std::vector<Found> found = search(job(4, {"parallel.tensor=3"}), cluster, 5);
+  REQUIRE(found.size() == 5);
+  CHECK(
+      std::ranges::is_sorted(found, {}, [](const Found& f) { return f.prediction.step_seconds; }));
+  for (const auto& [overrides, prediction] : found) {
+    CHECK(prediction.arenas[0].bytes <= cluster.device.memory);
+    CHECK(predict(job(4, overrides), cluster).step_seconds == prediction.step_seconds);
+  }
+  for (const char* mesh : {"parallel.zero=1", "parallel.zero=3", "parallel.tensor=2",
+                           "parallel.pipeline=2", "parallel.pipeline=4"}) {
+    for (const char* schedule : {"parallel.schedule=1f1b", "parallel.schedule=zero-bubble-v"}) {
+      for (const char* recompute : {"train.recompute=none", "train.recompute=full"}) {
+        const Prediction other = predict(job(4, {mesh, schedule, recompute}), cluster);
+        CHECK((!other.fits || found[0].prediction.step_seconds <= 1.001 * other.step_seconds));
+      }
+    }
+  }
+}
+
+TEST_CASE("the nearest layout that fits changes as little as it can") {
+  const Cluster cluster = gpus();
+  const Job four = job(4, {"train.micro_batch=4"});
+  const auto nearest = [&](std::int64_t room) {
+    return nearest_fit(four, target_on(cluster, {}), 4, [=](const TierBytes& bytes) {
+      return bytes[0] <= room && bytes[1] < 16 * kMiB;
+    });
+  };
+  const std::int64_t needed = predict(four, cluster).arenas[0].bytes;
+  for (const auto& [room, changes] : {std::pair(needed - 1, 1), {needed / 4, 2}}) {
+    Overrides overrides = nearest(room).value_or(Overrides{});
+    CAPTURE(overrides);
+    CHECK(overrides.size() == changes);
+    overrides.insert(overrides.begin(), "train.micro_batch=4");
+    CHECK(predict(job(4, overrides), cluster).arenas[0].bytes <= room);
+  }
+  CHECK(!nearest(kMiB));
+}
+
+TEST_CASE("advice names what wastes the hardware") {
+  CHECK(predict(job(4), gpus()).advice.empty());
+  const Model odd = test::make_model({.layers = 3,
+                                      .hidden = 640,
+                                      .heads = 8,
+                                      .kv_heads = 2,
+                                      .head_dim = 80,
+                                      .ffn = 2560,
+                                      .vocab = 1001,
+                                      .positions = 1024});
+  const auto advice =
+      predict(job(16, {"parallel.tensor=8", "parallel.pipeline=2"}, odd), gpus()).advice;
+  const std::string all = std::accumulate(advice.begin(), advice.end(), std::string());
+  for (const char* part : {"head.weight has a side of 1001", "1024 would", "heads of 80",
+                           "2 KV heads", "more work than the average", "across nodes of 4"}) {
+    CHECK_THAT(all, mentions(part));
+  }
+}
+
+TEST_CASE("a cluster file's faults are named with their lines") {
+  const std::string message = message_of([] {
+    parse_cluster(
+        "device: {kind: cpu, speeds: [{precision: fp32, peak_tflops: 0, bandwidth: 1GB}]}\n"
+        "node: {memory: 1GiB, cores: 2}\n"
+        "links: {host: {bandwith: 1GB}}\n",
+        "lab.yaml");
+  });
+  CHECK_THAT(message, mentions("lab.yaml:1: cluster.device.speeds[0].peak_tflops is '0'"));
+  CHECK_THAT(message, mentions("lab.yaml:2: cluster.node.bandwidth is required"));
+  CHECK_THAT(message, mentions("the nearest is cluster.links.host.bandwidth"));
+
+  Cluster one_node = gpus();
+  one_node.links.network.reset();
+  CHECK_THAT(message_of([&] { predict(job(8), one_node); }), mentions("has no links.network"));
+}
+
+}  // namespace
+}  // namespace sennit::planner

@@ -1,0 +1,144 @@
+"""`sennit plan` and `sennit calibrate`."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import ROOT, tiny, write_config
+from sennit import Trainer, _core, calibrate
+from sennit.fitting import Sample, fit_speed
+from sennit.plan import predict
+from test_command_line import sennit  # noqa: F401
+
+# ruff: noqa: F811
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+LAPTOP = """\
+device:
+  kind: cpu
+  speeds: [{precision: any, peak_tflops: 0.1, bandwidth: 10GB}]
+node: {memory: 16GiB, cores: 4, bandwidth: 20GB}
+links: {host: {bandwidth: 10GB}, node: {bandwidth: 5GB, latency_us: 20}}
+"""
+
+
+@pytest.fixture
+def plan(sennit):
+    """The JSON of a plan for the tiny config on LAPTOP."""
+    Path("laptop.yaml").write_text(LAPTOP)
+    words = ["plan", write_config(), "--cluster", "laptop.yaml", "--json"]
+    return lambda *more: json.loads(sennit(*words, *more))
+
+
+def test_planned_memory_is_what_the_trainer_allocates():
+    Path("laptop.yaml").write_text(LAPTOP)
+    config = tiny({"train.recompute": "selective", "run.precision": "bf16"})
+    planned = predict(config, 1, "laptop.yaml")
+    with Trainer(config) as trainer:
+        memory = re.search(r"^memory +(.*)", trainer.summary, re.MULTILINE)[1]
+    assert _core.format_bytes(planned["memory"]["device"]) in memory
+    for name in ("weights", "gradients", "optimizer"):
+        size = planned["memory_by_category"]["device"][name]
+        assert f"{name} {_core.format_bytes(size)}" in memory
+    assert planned["total_seconds"] == pytest.approx(6 * planned["step_seconds"])
+    assert planned["tokens_per_second"] == pytest.approx(8 * 16 / planned["step_seconds"])
+
+
+@pytest.mark.parametrize("cluster", ["dgx-a100", "dgx-h100", "dgx-h200"])
+def test_a_shipped_config_is_planned_without_its_data(sennit, monkeypatch, cluster):
+    monkeypatch.delenv("DATA", raising=False)
+    text = sennit("plan", f"{ROOT}/configs/llama3-8b.yaml", "--ranks", "64", "--cluster", cluster)
+    assert "8,030,261,248 parameters, bf16" in text
+    assert 30 < float(re.search(r"utilisation ([\d.]+)%", text)[1]) < 65
+    assert "does not fit" not in text
+
+
+def test_a_layout_that_is_too_large_is_reported_with_one_that_fits(sennit):
+    words = ["plan", f"{ROOT}/configs/llama3-8b.yaml", "--ranks", "8", "--cluster", "dgx-h100"]
+    words += ["--json", "train.global_batch=16", "parallel.zero=0", "parallel.shard_group=null"]
+    large = json.loads(sennit(*words))
+    assert not large["fits"]
+    assert large["memory"]["device"] > large["room"]["device"]
+    assert json.loads(sennit(*words, *large["nearest_fit"]))["fits"]
+
+
+def test_the_overrides_of_a_search_give_its_rows(plan, sennit):
+    found = plan("--ranks", "4", "--search", "parallel.tensor=3")
+    assert found["step_seconds"] == min(row["step_seconds"] for row in found["search"])
+    for row in found["search"]:
+        assert plan("--ranks", "4", *row["overrides"])["step_seconds"] == row["step_seconds"]
+    text = sennit("plan", "run.yaml", "--ranks", "4", "--cluster", "laptop.yaml", "--search")
+    assert text.splitlines()[1].split()[0] == "1"
+    assert len(re.findall(r"train\.micro_batch=", text)) == len(found["search"])
+
+
+def test_a_trace_shows_each_kernel_of_each_stage(plan):
+    layout = ["parallel.pipeline=2", "parallel.tensor=2", "train.micro_batch=2"]
+    seconds = plan("--ranks", "4", "--trace", "step.json", *layout)["step_seconds"]
+    events = json.loads(Path("step.json").read_text())["traceEvents"]
+    names = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    spans = [event for event in events if event["ph"] == "X"]
+    assert {names[span["pid"], span["tid"]] for span in spans} >= {"compute", "tensor", "world"}
+    attention = [span for span in spans if span["name"] == "attention"]
+    assert sorted((s["args"]["block"], s["args"]["micro_batch"]) for s in attention) == [
+        (block, micro_batch) for block in range(1, 5) for micro_batch in range(4)
+    ]
+    assert {span["pid"] for span in attention} == {0, 2}
+    for lane in names:
+        times = np.array([(s["ts"], s["dur"]) for s in spans if (s["pid"], s["tid"]) == lane])
+        assert len(times) < 2 or (times[1:, 0] >= times[:-1].sum(axis=1) - 1e-6).all()
+    assert max(s["ts"] + s["dur"] for s in spans) == pytest.approx(seconds * 1e6, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--cluster dgx-b200", "one of dgx-a100, dgx-h100, dgx-h200"),
+        ("--cluster run.yaml", "cluster.device is required"),
+        ("--cluster dgx-h100 parallel.pipeline=3", "has to divide the number of ranks"),
+        ("--cluster dgx-h100 --search --trace t.json", "drop --search"),
+        ("--cluster dgx-h100 --trace absent/t.json", "cannot write absent/t.json"),
+        ("--cluster dgx-h100 train.global_batch=4e6 train.micro_batch=1", "too many to plan"),
+        ("--cluster dgx-h100 --search model.hidden=262144", "no layout of this model fits"),
+    ],
+)
+def test_refusals_name_their_cause(sennit, words, cause):
+    assert cause in sennit("plan", write_config(), "--ranks", "2", *words.split(), status=2)
+
+
+def test_the_fit_recovers_a_kernels_constants():
+    sides = np.random.default_rng(0).choice([128.0, 512, 2048], (20, 3))
+    flops = 2 * sides.prod(axis=1)
+    seconds = flops / 1e11 * (1 + 32 / sides[:, 0] + 8 / sides[:, 2])
+    samples = [Sample("linear", f, 1, s, [t]) for f, s, t in zip(flops, sides, seconds, strict=True)]
+    samples.append(Sample("fill", 0, 8, [1, 0, 0], [1e-9]))
+    [_, linear] = fit_speed(samples)["kernels"]
+    assert linear["tflops"] == pytest.approx(0.1)
+    assert linear["half"] == pytest.approx([32, 0, 8], abs=0.01)
+
+
+def test_without_a_cluster_this_machine_is_measured(sennit):
+    found = json.loads(sennit("plan", write_config(), "--ranks", "2", "--json"))
+    assert found["cluster"] == "this machine"
+    assert found["fits"]
+    assert 0 < found["exposed_communication_fraction"] < 1
+
+
+def test_calibrate_writes_a_cluster_file(sennit, monkeypatch):
+    # In one process, on the smallest probes and a small file.
+    monkeypatch.setattr(calibrate, "_PROBES", calibrate._PROBES[:1] * 4)
+    monkeypatch.setattr(calibrate, "_DRIVE_BYTES", 1 << 23)
+    monkeypatch.setattr(calibrate, "_job_sizes", lambda _: [1])
+    monkeypatch.setattr(_core, "host_gpus", lambda: 0)
+    assert "absent" in sennit("calibrate", "-o", "absent/here.yaml", status=2)
+    assert "absent" in sennit("calibrate", "-o", "here.yaml", "--nvme", "absent", status=2)
+    sennit("calibrate", "-o", "here.yaml")
+    for precision in ("fp32", "bf16"):
+        found = predict(tiny({"run.precision": precision}), 1, "here.yaml")
+        assert found["fits"]
+        assert found["room"]["nvme"] > 0
+        assert 0 < found["model_flops_utilization"] < 1
