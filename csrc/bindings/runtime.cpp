@@ -111,6 +111,7 @@ void bind_trainer(py::module_& module) {
       .def_property_readonly("summary", &Trainer::summary)
       .def_property_readonly("steps_done", &Trainer::steps_done)
       .def_property_readonly("last_step", &Trainer::last_step)
+      .def_property_readonly("logged_line", &Trainer::logged_line)
       .def_property_readonly("data_ranks",
                              [](Trainer& trainer) {
                                const Mesh& mesh = trainer.engine().layout().mesh;

@@ -39,6 +39,8 @@ class Executor {
   /// Times the compute stream's work up to the next result, without its waits.
   void time_next_run() { timing_ = true; }
   std::chrono::nanoseconds take_compute_time() { return stopwatch_.take(); }
+  /// An instruction's, for a wrapper to take its place.
+  std::unique_ptr<Operation>& operation(int instruction) { return bound_[instruction].operation; }
 
  protected:
   struct Bound {

@@ -73,7 +73,21 @@ class Line {
   std::string& text_;
 };
 
+void add_norms(Line& line, std::string_view key, const std::vector<ParameterNorms>& norms,
+               double ParameterNorms::*norm) {
+  if (norms.empty()) return;
+  line.open(key);
+  for (const ParameterNorms& each : norms) line.add(each.name, each.*norm);
+  line.close();
+}
+
 }  // namespace
+
+std::string json_string(std::string_view text) {
+  std::string json;
+  append_quoted(json, text);
+  return json;
+}
 
 MetricsLog::MetricsLog(std::string path, std::int64_t step)
     : path_(std::move(path)), file_(std::fopen(path_.c_str(), "ae"), std::fclose) {
@@ -109,6 +123,8 @@ void MetricsLog::append(const StepResult& result) {
   for (const auto& [name, value] : result.metrics) line.add("model/" + name, value);
   if (result.passed_over) line.add("passed_over", true);
   if (result.validation_loss) line.add("validation_loss", *result.validation_loss);
+  add_norms(line, "weight_norms", result.norms, &ParameterNorms::weight);
+  add_norms(line, "gradient_norms", result.norms, &ParameterNorms::gradient);
   line_ += "}\n";
   if (std::fputs(line_.c_str(), file_.get()) == EOF || std::fflush(file_.get()) != 0) {
     fail("cannot write {}: {}", path_, std::strerror(errno));

@@ -7,10 +7,17 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "core/box.h"
 
 namespace sennit {
+
+struct ParameterNorms {
+  std::string name;
+  double weight = 0, gradient = 0;
+};
 
 /// A line of metrics.jsonl.
 struct StepResult {
@@ -28,7 +35,11 @@ struct StepResult {
   double step_seconds = 0, tokens_per_second = 0, checkpoint_stall_seconds = 0;
   std::optional<double> validation_loss;
   std::map<std::string, double> validation_losses;  ///< of the sets that have names
+  std::vector<ParameterNorms> norms;  ///< on rank 0, in the steps that measure them
 };
+
+/// In quotes, as JSON has it.
+std::string json_string(std::string_view text);
 
 class MetricsLog {
  public:
@@ -37,6 +48,7 @@ class MetricsLog {
 
   /// A number that is not finite is written as null, since JSON has no other way.
   void append(const StepResult& result);
+  const std::string& last_line() const { return line_; }
   /// Before a checkpoint, so that a resume finds the lines of its steps.
   void sync();
 

@@ -12,6 +12,8 @@
 #include "core/text.h"
 #include "runtime/alone.h"
 #include "runtime/finite.h"
+#include "runtime/job_record.h"
+#include "runtime/norms.h"
 #include "runtime/rate.h"
 #include "runtime/summary.h"
 #include "storage/file.h"
@@ -68,6 +70,12 @@ void check_optimizer_groups(const OptimizerConfig& optimizer, const Model& model
   }
 }
 
+void replace_file(const std::string& path, const std::string& text) {
+  Replacement file(path);
+  file.append(bytes_of(text));
+  file.commit();
+}
+
 double seconds(std::chrono::steady_clock::duration time) {
   return std::chrono::duration<double>(time).count();
 }
@@ -83,6 +91,7 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
       engine_(world, config_, std::move(model), purposes_for(config_, purpose)),
       watchdog_(world, config_.run.timeout, [this] { return engine_.standing(); }),
       stragglers_(engine_.layout().mesh),
+      tracer_(engine_, config_),
       loader_(engine_),
       record_{.precision = std::string(name_of(engine_.layout().target.dtype)),
               .config = to_yaml(config_),
@@ -171,13 +180,13 @@ void Trainer::begin_step() {
   }
   if (lock_) lock_->hold();
   if (started_) return;
+  job_ = record_job(engine_, summary_, record_.config, record_.model);
   together(engine_.world, [&] {
     if (engine_.world.rank() != 0) return;
     try {
       make_directories(config_.run.dir);
-      Replacement resolved(config_.run.dir + "/config.yaml");
-      resolved.append(bytes_of(record_.config));
-      resolved.commit();
+      replace_file(config_.run.dir + "/config.yaml", record_.config);
+      replace_file(config_.run.dir + "/run.json", job_);
     } catch (const FileError& error) {
       refuse("{}; check run.dir", error.what());
     }
@@ -248,9 +257,13 @@ void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
                             {static_cast<float>(result.lr), bias(0), bias(1)}};
   const bool timed = stragglers_.samples(step);
   if (timed) engine_.executor().time_next_run();
+  tracer_.begin(step);
   const Totals totals = engine_.run(Purpose::train);
+  tracer_.end(step, job_);
   if (timed) stragglers_.compare(engine_.world, step, engine_.executor().take_compute_time());
   if (config_.debug.check_finite) check_finite(engine_, step);
+  const std::int64_t norms_every = config_.log.parameter_norms_every;
+  if (norms_every > 0 && step % norms_every == 0) result.norms = measure_norms(engine_);
 
   result.loss = totals.loss / static_cast<double>(std::max<std::int64_t>(counted_tokens, 1));
   for (std::size_t i = 0; i < engine_.model().metrics.size(); ++i) {
@@ -289,6 +302,7 @@ void Trainer::finish_step(StepResult& result) {
           record_.skipped_in_a_row);
     });
   }
+  tracer_.begin(step + 1);  // already, since a save runs beside the next step
   checkpointer_.after_step(record_, step == last_step());
 }
 

@@ -14,6 +14,7 @@
 #include "runtime/run_lock.h"
 #include "runtime/signals.h"
 #include "runtime/stragglers.h"
+#include "runtime/tracing.h"
 #include "runtime/watchdog.h"
 
 namespace sennit {
@@ -38,6 +39,8 @@ class Trainer {
   std::int64_t steps_done() const { return record_.step; }
   /// Where this job ends: the run's last step, or `train.stop_at`.
   std::int64_t last_step() const;
+  /// The last step's, in metrics.jsonl. Empty off rank 0.
+  std::string logged_line() const { return log_ ? log_->last_line() : ""; }
 
   /// Trains on the next batch of `data.train`, or on the caller's; then logs, evaluates and saves.
   /// If a signal has asked any rank to stop, it saves instead, and throws `Stopped`.
@@ -75,6 +78,7 @@ class Trainer {
   Engine engine_;
   Watchdog watchdog_;
   Stragglers stragglers_;
+  Tracer tracer_;
   BatchLoader loader_;
   DataSets data_;
   std::int64_t steps_ = 0;
@@ -82,6 +86,7 @@ class Trainer {
   std::string summary_;
 
   bool started_ = false;
+  std::string job_;                // as in run.json
   std::optional<MetricsLog> log_;  // rank 0's
   Checkpointer checkpointer_;      // after the log, which its threads sync
   Clock::time_point step_ended_;

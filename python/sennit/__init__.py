@@ -1,6 +1,6 @@
 """Sennit trains language models across many devices."""
 
-from sennit import nn
+from sennit import _dependencies, nn  # noqa: F401 (the first explains a failure to load)
 from sennit._core import Error, Evaluation, Refusal, StepResult
 from sennit.config import Config, load_config
 from sennit.models.shape import Shape

@@ -168,6 +168,7 @@ class Trainer:
     steps_done: int
     last_step: int
     data_ranks: tuple[int, int]
+    logged_line: str
     def __init__(
         self,
         config: Config,

@@ -76,6 +76,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("-o", dest="output", type=Path, required=True, metavar="FILE", help="the cluster file")
     add("--nvme", default=".", metavar="DIR", help="on the drive that offload would use (.)")
 
+    add = command("report", commands.report, "write one HTML page of curves, memory and timelines")
+    add("runs", nargs="+", metavar="DIR", help="a run directory")
+    add("-o", dest="output", type=Path, default="report.html", metavar="FILE", help="(report.html)")
+    add("--cluster", metavar="NAME|FILE", help="to plan for, as in sennit plan; else this machine")
+    add("--model", metavar="FILE.py:CLASS", help="to plan a model of your own")
+
     text = "submit a Slurm job that saves and requeues; options after -- are for sbatch"
     add = with_config(command("submit", commands.submit, text))
     add("--nodes", type=_at_least(1), required=True, metavar="N")

@@ -114,6 +114,12 @@ def doctor(arguments: Namespace) -> None:
         print(line)
 
 
+def report(arguments: Namespace) -> None:
+    from sennit.report.page import write_report
+
+    print(write_report(arguments.runs, arguments.output, arguments.cluster, arguments.model))
+
+
 def submit(arguments: Namespace) -> None:
     from sennit.submit import Request, submit
 

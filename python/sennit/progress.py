@@ -3,12 +3,15 @@
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 
 from sennit._core import StepResult
 from sennit.launch import terminal_columns
 
 _SECONDS_BETWEEN_LINES = 10
+_STEPS_IN_AN_ESTIMATE = 200
 
 
 def say(text: str) -> None:
@@ -27,17 +30,35 @@ def show_progress(results: Iterable[StepResult], done: int, last: int) -> None:
     """Runs through `results`, which go from step `done` + 1 to `last`."""
     columns = terminal_columns()
     if columns is None:
-        _print_lines(results, last)
+        _print_lines(_with_time_left(results, last), last)
     else:
-        _draw_bar(results, done, last, columns)
+        _draw_bar(_with_time_left(results, last), done, last, columns)
 
 
-def _line(result: StepResult, last: int) -> str:
+def _with_time_left(results: Iterable[StepResult], last: int) -> Iterator[tuple[StepResult, str]]:
+    """rich's own estimate looks back 30 seconds, and so has none where a step takes longer."""
+    recent: deque[float] = deque(maxlen=_STEPS_IN_AN_ESTIMATE)
+    for count, result in enumerate(results):
+        if count > 0 and not result.passed_over:  # the first step warms up
+            recent.append(result.step_seconds)
+        if not recent or result.step == last:
+            yield result, ""
+            continue
+        seconds = sum(recent) / len(recent) * (last - result.step)
+        yield result, f"  {_duration(round(seconds))} left"
+
+
+def _duration(seconds: int) -> str:
+    days, rest = divmod(seconds, 24 * 3600)
+    return f"{days}d {rest // 3600}h" if days else str(timedelta(seconds=rest))
+
+
+def _line(result: StepResult, left: str, last: int) -> str:
     if result.passed_over:
         return f"step {result.step}/{last}  passed over, as data.skip_steps says"
     line = (
         f"step {result.step}/{last}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
-        f"lr {result.lr:.3g}  {result.tokens_per_second:,.0f} tokens/s"
+        f"lr {result.lr:.3g}  {result.tokens_per_second:,.0f} tokens/s{left}"
     )
     if result.validation_loss is not None:
         line += f"  validation loss {result.validation_loss:.4f}"
@@ -49,15 +70,17 @@ def _is_notable(result: StepResult, last: int) -> bool:
     return result.skipped or result.validation_loss is not None or result.step == last
 
 
-def _print_lines(results: Iterable[StepResult], last: int) -> None:
+def _print_lines(results: Iterable[tuple[StepResult, str]], last: int) -> None:
     due = 0.0
-    for result in results:
+    for result, left in results:
         if _is_notable(result, last) or time.monotonic() >= due:
-            say(_line(result, last))
+            say(_line(result, left, last))
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
 
 
-def _draw_bar(results: Iterable[StepResult], done: int, last: int, columns: int) -> None:
+def _draw_bar(
+    results: Iterable[tuple[StepResult, str]], done: int, last: int, columns: int
+) -> None:
     from rich import console, progress
 
     screen = console.Console(force_terminal=True, width=columns, markup=False, highlight=False)
@@ -65,12 +88,11 @@ def _draw_bar(results: Iterable[StepResult], done: int, last: int, columns: int)
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.description}", markup=False),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*parts, console=screen, refresh_per_second=2) as bar:
         task = bar.add_task("", total=last, completed=done)
-        for result in results:
-            status = f"loss {result.loss:.4f}  {result.tokens_per_second:,.0f} tokens/s"
+        for result, left in results:
+            status = f"loss {result.loss:.4f}  {result.tokens_per_second:,.0f} tokens/s{left}"
             bar.update(task, completed=result.step, description=status)
             if _is_notable(result, last):
-                screen.print(_line(result, last), soft_wrap=True)
+                screen.print(_line(result, left, last), soft_wrap=True)

@@ -1,6 +1,6 @@
 """The training loop, for Python."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from sennit.blueprint import make_blueprint
 from sennit.config import Config
 from sennit.data import tokenize
 from sennit.job import together
+from sennit.trackers import Trackers
 
 
 def open_run(config: Config, model: nn.Model | None, training: bool) -> _core.Trainer:
@@ -38,6 +39,8 @@ class Trainer:
 
     def __init__(self, config: Config, model: nn.Model | None = None) -> None:
         self._seq_len: int = config["data.seq_len"]
+        self._trackers = together(lambda: Trackers(config))
+        self._has_stepped = False
         self._open: _core.Trainer | None = open_run(config, model, training=True)
 
     @property
@@ -76,7 +79,7 @@ class Trainer:
     def __iter__(self) -> Iterator[StepResult]:
         """Trains on `data.train` until `last_step`."""
         while self.steps_done < self.last_step:
-            yield self._run.step()
+            yield self._tracked(self._run.step)
 
     def step(self, tokens: ArrayLike, targets: ArrayLike) -> StepResult:
         """Trains on this data rank's share of a batch: sequences by `data.seq_len`.
@@ -84,7 +87,15 @@ class Trainer:
         A target of -100 does not count.
         """
         batch = together(lambda: (self._ids(tokens), self._ids(targets)), self._run)
-        return self._run.step_on(*batch)
+        return self._tracked(lambda: self._run.step_on(*batch))
+
+    def _tracked(self, step: Callable[[], StepResult]) -> StepResult:
+        if not self._has_stepped and self.steps_done < self.last_step:
+            together(lambda: self._trackers.start(self.steps_done + 1))
+            self._has_stepped = True
+        result = step()
+        self._trackers.log(self._run.logged_line)
+        return result
 
     def _ids(self, values: ArrayLike) -> NDArray[np.int64]:
         wanted = f"tokens and targets are integers, sequences by {self._seq_len}"
@@ -115,8 +126,11 @@ class Trainer:
     def close(self) -> None:
         """Waits for the saves under way, but begins none. Frees the memory and `run.dir`."""
         run, self._open = self._open, None
-        if run is not None:
-            run.finish_saving()
+        try:
+            if run is not None:
+                run.finish_saving()
+        finally:
+            self._trackers.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,43 @@
+"""What the page's charts share. A chart is the JSON that plotly.js draws."""
+
+import html
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+Chart: TypeAlias = dict[str, Any]
+
+_COLOURS = (
+    *("#2a6fbb", "#e07b1a", "#2f9461", "#b5479b", "#6b55c9"),
+    *("#17a2b0", "#8a6237", "#9aa016", "#d1495b", "#5d6878"),
+)
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def text(words: str) -> str:
+    """plotly.js takes tags in any label for markup."""
+    return html.escape(words, quote=False)
+
+
+def numbers(values: Iterable[float]) -> list[float | None]:
+    """Short, and with gaps where JSON has no number."""
+    return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values]
+
+
+def chart(
+    data: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], height: int, **layout: Any
+) -> Chart:
+    axis = {"gridcolor": "#eceef2", "zeroline": False, "automargin": True, "ticklabelstandoff": 4}
+    shared = {
+        "height": height,
+        "margin": {"l": 56, "r": 12, "t": 8, "b": 36},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#3c4350"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        "hoverlabel": {"namelength": -1},
+        "xaxis": axis | x,
+        "yaxis": axis | y,
+    }
+    return {"data": data, "layout": shared | layout}

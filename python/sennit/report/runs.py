@@ -1,0 +1,129 @@
+"""What a run directory holds for a report. It may belong to a job that is still running."""
+
+import json
+import math
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sennit._core import Refusal
+from sennit.hf.folder import read_json
+
+Column: TypeAlias = NDArray[np.float64]
+
+_FIELDS = (
+    "step",
+    "loss",
+    "validation_loss",
+    "grad_norm",
+    "lr",
+    "skipped",
+    "passed_over",
+    "tokens",
+    "tokens_per_second",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What run.json says of a run's latest start, and each trace of the start that made it."""
+
+    ranks: int
+    pipeline: int
+    device: str
+    summary: str
+    config: str
+    model: dict[str, Any]
+    memory: dict[str, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    path: Path
+    step: int
+    job: Job
+    events: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    metrics: dict[str, Column]
+    """By field, with NaN for a value that is missing or not finite."""
+    job: Job | None
+    trace: Trace | None
+    """The latest."""
+
+
+def read_run(folder: Path, name: str) -> Run:
+    about = folder / "run.json"
+    metrics = _read_metrics(folder / "metrics.jsonl")
+    job = _job(read_json(about), about) if about.exists() else None
+    return Run(name, metrics, job, _read_trace(folder))
+
+
+def _read_metrics(file: Path) -> dict[str, Column]:
+    values = array("d")
+    try:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    values.extend(_parse(line))
+                except (ValueError, TypeError, OverflowError, RecursionError) as error:
+                    if line.strip() and line.endswith(b"\n"):  # or a job is still writing it
+                        raise Refusal(f"{file}:{number} is not a step's line: {error}") from None
+    except (FileNotFoundError, NotADirectoryError):
+        raise Refusal(f"{file.parent} is not a run directory: it has no {file.name}") from None
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}") from None
+    table = np.frombuffer(values).reshape(-1, len(_FIELDS))
+    table[~np.isfinite(table)] = math.nan
+    metrics = dict(zip(_FIELDS, table.T, strict=True))
+    metrics["tokens_per_second"][metrics["passed_over"] == 1] = math.nan
+    return metrics
+
+
+def _parse(line: bytes) -> list[float]:
+    fields = json.loads(line)
+    if not isinstance(fields, dict) or not isinstance(fields.get("step"), int):
+        raise ValueError("it has no whole number as its step")
+    return [math.nan if value is None else float(value) for value in map(fields.get, _FIELDS)]
+
+
+def _job(fields: Any, file: Path) -> Job:
+    try:
+        if (version := fields["version"]) != 1:
+            raise Refusal(f"{file} is of version {version}, and this Sennit reads 1; upgrade it")
+        memory = {
+            tier: {category: int(size) for category, size in sizes.items()}
+            for tier, sizes in fields["memory"].items()
+        }
+        ranks, pipeline = int(fields["ranks"]), int(fields["pipeline"])
+        if not 1 <= pipeline <= ranks:
+            raise ValueError("its ranks make no pipeline")
+        texts = (str(fields[key]) for key in ("device", "summary", "config"))
+        return Job(ranks, pipeline, *texts, model=dict(fields["model"]), memory=memory)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise damaged(file, error) from None
+
+
+def _read_trace(folder: Path) -> Trace | None:
+    found = {
+        int(digits): file
+        for file in folder.glob("traces/step-*.json")
+        if (digits := file.stem.removeprefix("step-")).isdecimal()
+    }
+    if not found:
+        return None
+    step = max(found)
+    content = read_json(found[step])
+    job = _job(content.get("otherData"), found[step])
+    return Trace(found[step], step, job, content.get("traceEvents", []))
+
+
+def damaged(file: Path, error: Exception) -> Refusal:
+    return Refusal(f"{file} is not as Sennit wrote it ({error!r}); move it away to go without")

@@ -1,0 +1,151 @@
+"""`sennit report`, in a real browser too where there is one."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import metrics, run_sennit, tiny, write_config
+from sennit import Trainer
+from sennit.cli import main
+from sennit.report.timeline import Timeline
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+AWKWARD = "<img src=x onerror=document.title=1><b>&amp; \"é\" %{x} $body <!--<script>"
+BROWSER = shutil.which("chromium")
+
+
+def train(*changes):
+    with Trainer(tiny(*changes)) as trainer:
+        list(trainer)
+
+
+def report(*words):
+    """The text of the page's body, and its charts by their titles."""
+    assert main(["report", *words]) == 0
+    page = Path("report.html").read_text()
+    body = page[page.index("<body>") : page.index("<script>")]
+    charts = json.loads(re.search(r"^const charts = (.*);$", page, re.MULTILINE)[1])
+    titles = re.findall("<figcaption>(.*?) <span>", body)
+    return html.unescape(re.sub("<.*?>", " ", body)), dict(zip(titles, charts, strict=True))
+
+
+def write_metrics(run, lines):
+    Path(run).mkdir()
+    Path(run, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def part(chart, name):
+    [found] = (each for each in chart["data"] if each.get("name") == name and "yaxis" not in each)
+    return found
+
+
+def test_a_pipeline_is_shown_measured_beside_planned():
+    layout = {"parallel.pipeline": 2, "train.micro_batch": 2, "debug.trace_steps": [2, 3]}
+    run_sennit("train", write_config(layout, {"checkpoint.every": 9, "train.stop_at": 4}), ranks=2)
+    Path("train.bin").rename("moved.bin")  # a report needs no data
+    _, charts = report("run")
+
+    allocated = json.loads(Path("run/run.json").read_text())["memory"]["device"]
+    for category in ("weights", "gradients", "optimizer", "activations"):
+        assert part(charts["Memory"], category)["x"] == [allocated[category] / 1024] * 2
+    for title in ("Step 3, measured", "Planned for this machine"):
+        for name in ("forward", "backward"):
+            bars = part(charts[title], name)
+            assert set(zip(bars["y"], bars["text"], strict=True)) == {
+                (rank, micro_batch) for rank in (0, 1) for micro_batch in "0123"
+            }
+
+    Path("moved.bin").rename("train.bin")
+    train({"checkpoint.every": 9})  # on one rank, which is not what was traced
+    text, charts = report("run", "--cluster", "dgx-h100")
+    assert "pipeline 1 x data 1" in text
+    assert charts["Planned for dgx-h100"]["layout"]["yaxis"]["ticktext"] == ["rank 0 ", "rank 1 "]
+    losses = [line["loss"] for line in metrics()]
+    assert part(charts["Loss"], "run")["y"] == pytest.approx(losses, rel=1e-5)
+
+
+def test_a_long_run_is_thinned_and_keeps_its_spikes_and_skips():
+    lines = [{"step": step, "loss": 2.0, "skipped": False} for step in range(1, 30_001)]
+    lines[12_344]["loss"] = 9.0
+    for line in lines[20_000:20_100]:
+        line.update(loss=None, skipped=True)
+    write_metrics("long", lines)
+    write_metrics("empty", [])
+    with Path("long/metrics.jsonl").open("a") as file:
+        file.write('{"step": 30001, "lo')  # as a live job may have left it
+    text, charts = report("long", "empty")
+    band, line, crosses, _ = charts["Loss"]["data"]
+    assert (len(line["x"]), set(line["y"]), max(band["y"])) == (1000, {2.0, None}, 9.0)
+    assert crosses["x"][0] == 20_001
+    assert sum(int(words.split()[0]) for words in crosses["text"]) == 100
+    assert "30,000" in text and "no run.json" in text
+
+
+def test_a_timeline_of_any_size_has_few_enough_bars():
+    events = [
+        {"ph": "X", "name": "linear", "pid": rank, "tid": 0, "ts": i, "dur": 1}
+        | {"args": {"phase": "FB"[i % 2], "micro_batch": i // 2}}
+        for rank in range(4)
+        for i in range(10_000)
+    ]
+    timeline = Timeline(events, stride=2)
+    drawn = [size for each in timeline.chart(timeline.length)["data"] for size in each["x"]]
+    assert len(drawn) <= 2002
+    assert (timeline.length, sum(drawn), timeline.busy_share) == pytest.approx((10, 20, 1))
+
+
+def test_a_run_directory_chooses_no_code_to_run():
+    Path("mine.py").write_text("from sennit.models.llama import Llama as Mine\nopen('ran', 'w')")
+    train({"model.family": "mine.py:Mine"})
+    Path("ran").unlink()
+    text, charts = report("run", "--cluster", "dgx-h100")
+    assert "pass --model mine.py:Mine" in text and "No step was traced" in text
+    assert "Memory" in charts and not Path("ran").exists()
+    assert "Planned for dgx-h100" in report("run", "--cluster=dgx-h100", "--model=mine.py:Mine")[1]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words", "said"),
+    [
+        ("notes", "", ["elsewhere"], "elsewhere is not a run directory"),
+        ("metrics.jsonl", '{"step": 1}\n[]\n', [], "metrics.jsonl:2 is not a step's line"),
+        ("metrics.jsonl", '{"step": 1, "loss": {}}\n', [], "metrics.jsonl:1 is not a step's line"),
+        ("run.json", '{"version": 2}', [], "run.json is of version 2"),
+        ("run.json", '{"version": 1}', [], "run.json is not as Sennit wrote it"),
+        ("traces/step-00000001.json", "{", [], "step-00000001.json is not JSON"),
+        ("notes", "", ["--cluster", "dgx-h10"], "one of dgx-a100, dgx-h100"),
+        ("notes", "", ["-o", "run"], "cannot write run"),
+    ],
+)
+def test_refusals(capsys, file, text, words, said):
+    write_metrics("run", [{"step": 1}])
+    Path("run/traces").mkdir()
+    Path("run", file).write_text(text)
+    assert main(["report", "run", *words]) == 2
+    assert said in capsys.readouterr().err
+    assert not Path("report.html").exists()
+
+
+@pytest.mark.skipif(BROWSER is None, reason="Chromium is not installed")
+def test_a_browser_draws_every_chart_and_names_stay_text(workspace):
+    train({"run.dir": AWKWARD.replace("$", "$$"), "debug.trace_steps": [2]})
+    write_metrics("diverged", [{"step": 1, "loss": None, "grad_norm": None, "skipped": True}])
+    _, charts = report(AWKWARD, "diverged", "--cluster", "dgx-h100")
+    options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={workspace}/profile"]
+    options += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    options += ["--enable-logging=stderr", "--virtual-time-budget=5000", "--dump-dom"]
+    page = (workspace / "report.html").as_uri()
+    browser = subprocess.run([BROWSER, *options, page], capture_output=True, text=True, timeout=600)
+    assert "CONSOLE" not in browser.stderr  # no exception, and no request that the page forbids
+    body = browser.stdout[browser.stdout.index("<body>") : browser.stdout.index("<script>")]
+    assert body.count('class="cartesianlayer"') == len(charts) == 7
+    assert len(re.findall('class="js-line"', body)) >= 4 and 'class="trace bars"' in body
+    shown = [html.unescape(words) for words in re.findall(r">([^<>]+)</text>", body)]
+    assert shown.count(AWKWARD) == 4  # in each curve's legend
+    assert "<img" not in re.sub('="[^"]*"', "", body)
