@@ -21,7 +21,12 @@ import sennit
 from sennit.plan import predict
 
 SHIPPED = Path(sennit.__file__).with_name("clusters")
-CLUSTERS = {"A100-80GB": "dgx-a100", "H100": "dgx-h100", "H100-80GB": "dgx-h100", "H200": "dgx-h200"}
+CLUSTERS = {
+    "A100-80GB": "dgx-a100",
+    "H100": "dgx-h100",
+    "H100-80GB": "dgx-h100",
+    "H200": "dgx-h200",
+}
 SCHEDULES = {
     "none": "1f1b",
     "1f1b": "1f1b",

@@ -60,7 +60,7 @@ std::int64_t BatchLoader::load(const Blend& blend, std::span<const Range> draws)
     };
     std::int64_t first = -at_.data * share;  // an ingredient's first row, from this rank's first
     for (std::size_t i = 0; i < draws.size(); first += draws[i++].size()) {
-      const Range rows = intersect({first, first + draws[i].size()}, {0, share});
+      const Range rows = intersect(Range{first, first + draws[i].size()}, Range{0, share});
       for (std::int64_t r = rows.begin; r < rows.end; ++r) {
         const std::int64_t index = blend.sample_of(i, draws[i].begin + r - first);
         blend.ingredients()[i].source->read(index, vocabulary_, row(r));

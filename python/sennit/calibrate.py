@@ -91,7 +91,9 @@ def _measure(request: _Request, sizes: list[int]) -> tuple[Entry, str]:
     """Surveys this job, or else a job of each size. The largest gives all but the speeds."""
     if launch.under_launcher():
         return _survey(request)
-    surveys = [_survey(request) if size == 1 else _survey_by_mpirun(request, size) for size in sizes]
+    surveys = [
+        _survey(request) if size == 1 else _survey_by_mpirun(request, size) for size in sizes
+    ]
     speeds: dict[tuple[str, int], Entry] = {}
     for cluster, _ in surveys:
         for speed in cluster["device"]["speeds"]:
@@ -194,7 +196,10 @@ def _measure_link(
     sizes = [1024, scale * _MIB, scale * 4 * _MIB, scale * 16 * _MIB]
     rounds = [64, 16, 4, 2] if request.quick else [256, 64, 32, 8]
     gathers, sums = (
-        [calibrator.time_collective(is_sum, team, *each) for each in zip(sizes, rounds, strict=True)]
+        [
+            calibrator.time_collective(is_sum, team, *each)
+            for each in zip(sizes, rounds, strict=True)
+        ]
         for is_sum in (False, True)
     )
     link = fit_link([sharers * size * (1 - 1 / len(team)) for size in sizes], gathers, sums)
@@ -205,7 +210,10 @@ def _measure_drive(folder: str, size: int) -> Entry:
     """By direct I/O, as swap files have it, where the file system allows that."""
     try:
         free = shutil.disk_usage(folder).free
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file, mmap.mmap(-1, 8 * _MIB) as tile:
+        with (
+            tempfile.TemporaryFile(dir=folder, buffering=0) as file,
+            mmap.mmap(-1, 8 * _MIB) as tile,
+        ):
             with contextlib.suppress(OSError):
                 fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
             tile.write(os.urandom(len(tile)))

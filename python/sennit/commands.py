@@ -89,7 +89,9 @@ def calibrate(arguments: Namespace) -> None:
 
     def check_output() -> None:
         if arguments.output.is_dir() or not os.access(arguments.output.parent, os.W_OK):
-            raise _core.Refusal(f"cannot write {arguments.output}; name a file in a folder of yours")
+            raise _core.Refusal(
+                f"cannot write {arguments.output}; name a file in a folder of yours"
+            )
 
     together(check_output)
     text = calibrate(arguments.nvme)

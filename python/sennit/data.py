@@ -76,5 +76,7 @@ def tokenize(config: Config, tokenizer: Tokenizer | None, training: bool) -> Tok
     for path in dict.fromkeys(paths):
         read = Conversations(path, tokenizer, config["data.seq_len"], config["data.overlong"])
         tokens, ends = np.frombuffer(read.tokens, np.int32), np.array(read.ends, np.int64)
-        data.add_conversations(path, tokens, np.frombuffer(read.is_answer, np.uint8), ends, str(read))
+        data.add_conversations(
+            path, tokens, np.frombuffer(read.is_answer, np.uint8), ends, str(read)
+        )
     return data

@@ -23,7 +23,9 @@ def examine() -> Iterator[str]:
     mpirun = _describe_program("mpirun")
     # First, since the rest may be refused.
     yield _line("sennit", f"{importlib.metadata.version('sennit')} in {_HOME}")
-    yield _line("python", ", ".join([platform.python_version(), *map(_describe_package, _PACKAGES)]))
+    yield _line(
+        "python", ", ".join([platform.python_version(), *map(_describe_package, _PACKAGES)])
+    )
     yield _line("mpirun", mpirun)
     yield _line("srun", _describe_program("srun"))
     findings = _core.diagnose()

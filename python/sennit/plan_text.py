@@ -27,7 +27,10 @@ def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
     mesh = " x ".join(f"{axis} {layout[axis]}" for axis in ("pipeline", "data", "tensor"))
     shards = f", state in {layout['shards']} shards" if layout["shards"] > 1 else ""
     yield "mesh", f"{mesh}{shards}, on {plan['cluster']}"
-    yield "batch", f"{layout['micro_batches']} x {layout['micro_batch']} sequences on each data rank"
+    yield (
+        "batch",
+        f"{layout['micro_batches']} x {layout['micro_batch']} sequences on each data rank",
+    )
     for tier, size in plan["memory"].items():
         if size:
             parts = plan["memory_by_category"][tier].items()

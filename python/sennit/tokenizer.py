@@ -80,7 +80,9 @@ class _Bytes(Tokenizer):
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         # No UTF-8 has the byte 255, so a token beyond the vocabulary shows as U+FFFD.
-        return bytes(min(i, 255) for i in ids if special or i != self.eos_id).decode(errors="replace")
+        return bytes(min(i, 255) for i in ids if special or i != self.eos_id).decode(
+            errors="replace"
+        )
 
     def files(self) -> dict[str, bytes]:
         return {}

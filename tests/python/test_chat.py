@@ -68,7 +68,9 @@ def read(seq_len=99, overlong="error", path="chat.jsonl"):
     all_ = Conversations(path, tokenizer, seq_len, overlong)
     words = [
         tokenizer.decode([token], special=True) + "*" * counts
-        for token, counts in zip(np.frombuffer(all_.tokens, "i4").tolist(), all_.is_answer, strict=True)
+        for token, counts in zip(
+            np.frombuffer(all_.tokens, "i4").tolist(), all_.is_answer, strict=True
+        )
     ]
     return [" ".join(words[a:b]) for a, b in pairwise([0, *all_.ends])]
 
@@ -188,8 +190,10 @@ def alone(documents, changes):
 @pytest.mark.parametrize("model", [{}, {"model.family": "gpt2", "model.kv_heads": None}])
 def test_packed_conversations_have_the_loss_that_they_have_alone(model):
     write_many()
-    write_records(*[{"prompt": f"w{i}", "completion": f"w{i + 1}"} for i in range(10, 20)],
-                  *map(json.loads, Path("chat.jsonl").read_text().splitlines()))
+    write_records(
+        *[{"prompt": f"w{i}", "completion": f"w{i + 1}"} for i in range(10, 20)],
+        *map(json.loads, Path("chat.jsonl").read_text().splitlines()),
+    )
     all_ = Conversations("chat.jsonl", load_tokenizer("words"), SEQ_LEN, "error")
     tokens = np.frombuffer(all_.tokens, "i4")
     targets = np.where(np.frombuffer(all_.is_answer, bool), tokens, IGNORED)
@@ -210,7 +214,10 @@ def test_masked_documents_have_the_loss_that_they_have_alone():
     prepare(["chat.jsonl"], "text", "words")
     tokens = np.fromfile("text.bin", "<u2")
     np.save("array.npy", tokens)
-    cuts = {*range(0, BATCH * SEQ_LEN + 1, SEQ_LEN), *np.flatnonzero(tokens[: BATCH * SEQ_LEN] == 1)}
+    cuts = {
+        *range(0, BATCH * SEQ_LEN + 1, SEQ_LEN),
+        *np.flatnonzero(tokens[: BATCH * SEQ_LEN] == 1),
+    }
     expected = alone([(tokens[a:b], tokens[a + 1 : b + 1]) for a, b in pairwise(sorted(cuts))], {})
     job = STILL | {"data.document_mask": True, "data.shuffle": False, "data.tokenizer": "words"}
     for path in ("text", "array.npy"):
@@ -241,7 +248,9 @@ def test_chat_is_the_same_on_several_ranks():
 
 def test_batch_prints_prompts_and_answers(capsys):
     write_words()
-    write_records({"messages": turns("w10", "w11", "w12", "w13")}, {"prompt": "to", "completion": ""})
+    write_records(
+        {"messages": turns("w10", "w11", "w12", "w13")}, {"prompt": "to", "completion": ""}
+    )
     assert main(["batch", write_config(CHAT, {"data.seq_len": 32}), "--step", "1"]) == 0
     assert capsys.readouterr().out.split("\n\n")[1].splitlines() == [
         "sample 0 (epoch 1, pack 0 of chat.jsonl)",

@@ -103,8 +103,11 @@ def test_a_blend_keeps_its_shares_across_a_resume_and_reports_epochs():
 
 
 def test_an_epoch_of_a_list_without_weights_has_each_sample_once():
-    train(SAVING, {"data.train": ["train", "validation"], "train.global_batch": 37},
-          {"train.steps": None, "train.epochs": 1})
+    train(
+        SAVING,
+        {"data.train": ["train", "validation"], "train.global_batch": 37},
+        {"train.steps": None, "train.epochs": 1},
+    )
     assert consumed() == {"train": 100, "validation": 11}
 
 
@@ -125,7 +128,9 @@ def test_a_changed_blend_goes_on_from_the_samples_consumed(capsys):
         return [read_tokens(prefix)[i * SEQ_LEN :][: SEQ_LEN + 1].tolist() for i in indices]
 
     fourth = printed_batch(capsys, 4, second)[1]
-    assert fourth.tolist() == foretold.tolist() == rows("third", [4, 5]) + rows("train", range(16, 22))
+    assert (
+        fourth.tolist() == foretold.tolist() == rows("third", [4, 5]) + rows("train", range(16, 22))
+    )
     fifth = printed_batch(capsys, 5, job, {"data.train": "validation"})[1]
     assert fifth.tolist() == rows("validation", [*range(4, 11), 0])
     with Trainer(tiny(STILL, {"run.dir": "again"})) as trainer:

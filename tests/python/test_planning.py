@@ -114,7 +114,9 @@ def test_the_fit_recovers_a_kernels_constants():
     sides = np.random.default_rng(0).choice([128.0, 512, 2048], (20, 3))
     flops = 2 * sides.prod(axis=1)
     seconds = flops / 1e11 * (1 + 32 / sides[:, 0] + 8 / sides[:, 2])
-    samples = [Sample("linear", f, 1, s, [t]) for f, s, t in zip(flops, sides, seconds, strict=True)]
+    samples = [
+        Sample("linear", f, 1, s, [t]) for f, s, t in zip(flops, sides, seconds, strict=True)
+    ]
     samples.append(Sample("fill", 0, 8, [1, 0, 0], [1e-9]))
     [_, linear] = fit_speed(samples)["kernels"]
     assert linear["tflops"] == pytest.approx(0.1)

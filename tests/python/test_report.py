@@ -16,7 +16,7 @@ from sennit.report.timeline import Timeline
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
-AWKWARD = "<img src=x onerror=document.title=1><b>&amp; \"é\" %{x} $body <!--<script>"
+AWKWARD = '<img src=x onerror=document.title=1><b>&amp; "é" %{x} $body <!--<script>'
 BROWSER = shutil.which("chromium")
 
 
@@ -137,7 +137,12 @@ def test_a_browser_draws_every_chart_and_names_stay_text(workspace):
     train({"run.dir": AWKWARD.replace("$", "$$"), "debug.trace_steps": [2]})
     write_metrics("diverged", [{"step": 1, "loss": None, "grad_norm": None, "skipped": True}])
     _, charts = report(AWKWARD, "diverged", "--cluster", "dgx-h100")
-    options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={workspace}/profile"]
+    options = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        f"--user-data-dir={workspace}/profile",
+    ]
     options += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     options += ["--enable-logging=stderr", "--virtual-time-budget=5000", "--dump-dom"]
     page = (workspace / "report.html").as_uri()

@@ -49,7 +49,9 @@ def test_a_trace_has_every_rank_and_stream_on_one_clock():
     for rank in range(4):
         streams = {name for owner, name in lanes if owner == rank}
         assert streams == {"compute", "shards", "world", "snapshot", *links}
-        work = {(e["args"].get("phase"), e["args"].get("micro_batch")) for e in lanes[rank, "compute"]}
+        work = {
+            (e["args"].get("phase"), e["args"].get("micro_batch")) for e in lanes[rank, "compute"]
+        }
         assert work == {(None, None)} | {(phase, i) for phase in "FBW" for i in range(4)}
         assert lanes[rank, "compute"][-1]["name"] == "adamw"
     assert min(lane[0]["ts"] for lane in lanes.values()) == 0
