@@ -73,7 +73,7 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
         name = "this machine"
         cluster = _core.Cluster(measure_quickly(config, ranks), name)
     else:
-        cluster = _core.Cluster(_read_cluster(name), name)
+        cluster = _core.Cluster(read_cluster(name), name)
     planner = _core.Planner(config._core, model, ranks, table, cluster)
     return planner, {
         "cluster": name,
@@ -83,7 +83,7 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
     }
 
 
-def _read_cluster(name: str) -> bytes:
+def read_cluster(name: str) -> bytes:
     shipped = {file.stem: file for file in sorted(_SHIPPED.glob("*.yaml"))}
     hint = f"--cluster, which takes a file or one of {', '.join(shipped)}"
     return _read(shipped.get(name.lower(), Path(name)), 1, hint)
