@@ -215,7 +215,7 @@ def test_the_tokenizer_travels_with_the_model():
     assert (FOLDER / "tokenizer.json").read_bytes() == (words / "tokenizer.json").read_bytes()
     assert [Published(FOLDER).config[f"{end}_token_id"] for end in ("bos", "eos")] == [1, 2]
     pretrained({"data.tokenizer": "words"}).close()
-    with pytest.raises(Refusal, match="data.tokenizer has bytes"):
+    with pytest.raises(Refusal, match="data.tokenizer has the tokenizer bytes, but the model has"):
         pretrained({"data.tokenizer": "bytes"})
 
 
