@@ -168,6 +168,8 @@ def test_a_fraction_is_the_end_of_each_source_and_is_never_trained_on():
 
 def test_ranks_share_a_blend_and_its_validation():
     job = {"data.train": blend(train=5, validation=2), "data.validation": 0.1, "train.steps": 3}
+    # With the usual eps, Adam makes a whole step of a gradient that is only rounding.
+    job["optimizer.eps"] = 1e-3
     assert_matches(observe(2, {0: job})[0], observe(1, {0: job})[0])
 
 
