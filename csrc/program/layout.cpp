@@ -97,6 +97,7 @@ Layout resolve_layout(const Model& model, const Config& config, int ranks, const
                 .mesh = resolve_mesh(model, parallel, ranks),
                 .sequence = parallel.sequence && parallel.tensor > 1,
                 .seq_len = config.data.seq_len,
+                .document_mask = config.data.masks_documents(),
                 .stage_layers = parallel.stage_layers,
                 .window_bytes = parallel.window,
                 .tiers = resolve_tiers(config.offload)};

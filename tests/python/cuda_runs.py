@@ -13,6 +13,7 @@ from sennit import Trainer, _core
 from sennit.blueprint import make_blueprint
 from sennit.models.families import find_family
 
+MASKED = {"data.train": "documents", "data.document_mask": True}
 MODELS = {
     "llama": {},
     "gpt2": {"model.family": "gpt2", "model.kv_heads": None, "model.dropout": 0.1},
@@ -26,6 +27,7 @@ MODELS = {
         "model.sliding_window": 5,
         "run.precision": "bf16",
     },
+    "documents in bf16": MASKED | {"run.precision": "bf16"},
 }
 EVERY_AXIS = {"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.zero": 3}
 _SHORT = {

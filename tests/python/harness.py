@@ -56,12 +56,13 @@ _MPI_SETTINGS = {
 _PATIENCE_SECONDS = 600
 
 
-def write_tokens(prefix, tokens):
-    """A token file of one document, which names no tokenizer."""
-    tokens = np.asarray(tokens, "<u2")
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 1, 2)
+def write_tokens(prefix, tokens, cuts=()):
+    """A token file that names no tokenizer. A new document begins at each of `cuts`."""
+    tokens, bounds = np.asarray(tokens, "<u2"), np.array([0, *cuts, len(tokens)], "<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(bounds) - 1, len(bounds))
+    arrays = np.diff(bounds).astype("<i4"), 2 * bounds[:-1], np.arange(len(bounds), dtype="<i8")
     Path(prefix).parent.mkdir(parents=True, exist_ok=True)
-    Path(f"{prefix}.idx").write_bytes(header + struct.pack("<iqqq", len(tokens), 0, 0, 1))
+    Path(f"{prefix}.idx").write_bytes(header + b"".join(each.tobytes() for each in arrays))
     Path(f"{prefix}.bin").write_bytes(tokens.tobytes())
 
 
@@ -78,6 +79,7 @@ def write_data():
     """`train` is 100 samples and `validation` is 11, so that neither is whole batches."""
     write_tokens("train", learnable_tokens(100, seed=1))
     write_tokens("validation", learnable_tokens(11, seed=2))
+    write_tokens("documents", learnable_tokens(50, seed=4), cuts=range(3, 50 * SEQ_LEN, 7))
 
 
 def _settings(changes):

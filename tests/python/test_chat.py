@@ -35,6 +35,7 @@ TEMPLATE = """\
 """
 CHAT = {"data.format": "chat", "data.train": "chat.jsonl", "data.tokenizer": "words"}
 STILL = {"optimizer.lr": 0, "model.init_std": 0.3}
+GPT2 = {"model.family": "gpt2", "model.kv_heads": None, "model.dropout": 0}
 
 
 def write_words(template=TEMPLATE):
@@ -187,7 +188,7 @@ def alone(documents, changes):
         return trainer.step(tokens, targets).loss
 
 
-@pytest.mark.parametrize("model", [{}, {"model.family": "gpt2", "model.kv_heads": None}])
+@pytest.mark.parametrize("model", [{}, GPT2])
 def test_packed_conversations_have_the_loss_that_they_have_alone(model):
     write_many()
     write_records(
@@ -239,11 +240,24 @@ def test_chat_trains_for_epochs_and_resumes_to_the_same_bits():
 
 def test_chat_is_the_same_on_several_ranks():
     write_many()
-    job = CHAT | {"train.steps": 2, "data.validation": 0.1}
-    layouts = {0: job | {"parallel.pipeline": 2}, 1: job | {"parallel.tensor": 2}, 2: job}
-    several, one = observe(2, layouts), observe(1, {0: job})[0]
-    for layout in layouts:
-        assert_matches(several[layout], one)
+    # In 32 tokens, every sample packs several conversations.
+    job = CHAT | STILL | {"train.steps": 2, "data.validation": 0.1, "data.seq_len": 32}
+    job |= {"model.init_std": 0.1, "train.micro_batch": 2}
+    layouts = [
+        {"parallel.pipeline": 2, "train.recompute": "full"},
+        {
+            "parallel.pipeline": 2,
+            "parallel.schedule": "zero-bubble-v",
+            "parallel.virtual_stages": 2,
+        },
+        {"parallel.tensor": 2, "parallel.sequence": False},
+        {"parallel.tensor": 2, "parallel.sequence": True, "train.recompute": "selective"},
+        {"parallel.zero": 3, "offload.activations": "cpu"},
+    ]
+    several = observe(2, {i: job | layout for i, layout in enumerate(layouts)})
+    one = observe(1, {0: job})[0]
+    for i in range(len(layouts)):
+        assert_matches(several[i], one)
 
 
 def test_batch_prints_prompts_and_answers(capsys):

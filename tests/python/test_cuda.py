@@ -9,6 +9,7 @@ import pytest
 
 from cuda_runs import (
     EVERY_AXIS,
+    MASKED,
     MODELS,
     error_of,
     package_with,
@@ -62,7 +63,7 @@ def test_one_rank_trains_as_the_cpu_does(on_harness):
     cases = [(settings, order) for settings in models for order in ORDERS]
     everything = iter(train_on(1, cases, on_harness))
     reasons = ["none in fp32", "none in fp32", "attention by cuDNN", "the window slides"]
-    reasons.append("run.deterministic is set")
+    reasons += ["documents are masked", "run.deterministic is set"]
     for settings, reason in zip(models, reasons, strict=True):
         outcomes = [next(everything) for _ in ORDERS]
         assert_matches_cpu(outcomes, settings)
@@ -78,7 +79,7 @@ def test_tensor_pipeline_and_zero_3_train_as_the_cpu_does(on_harness):
     groups = [
         (fp32, ORDERS, "transfers by NCCL"),
         (bf16, [order | one_gpu_a_task for order in ORDERS], "; attention by cuDNN"),
-        (fp32, [order | shared for order in ORDERS], "6 ranks share GPUs"),
+        (fp32 | MASKED, [order | shared for order in ORDERS], "6 ranks share GPUs"),
     ]
     cases = [(settings, each) for settings, environments, _ in groups for each in environments]
     outcomes = iter(train_on(8, cases, on_harness))
