@@ -18,7 +18,9 @@ CASES = {
         f"{TRILLION} parallel.schedule=1f1b parallel.virtual_stages=1"
     ),
     "the same, interleaved": f"{TRILLION} parallel.virtual_stages=2",
-    "a search for Llama 3 70B on 512 GPUs": "llama3-70b.yaml --ranks 512 --cluster dgx-h100 --search",
+    "a search for Llama 3 70B on 512 GPUs": (
+        "llama3-70b.yaml --ranks 512 --cluster dgx-h100 --search"
+    ),
 }
 
 

@@ -43,6 +43,7 @@ CONSTANTS = {
     "other kernels, GB/s": r"\n +bandwidth: ",
     "inside a node, GB/s": r"  node: \{bandwidth: ",
     "between nodes, GB/s": r"network: \{bandwidth: ",
+    "spread of the devices": r"spread: ",
 }
 
 
@@ -135,7 +136,7 @@ def fit(cluster: str, runs: list[Run], rounds: int = 3) -> None:
     def errors(values: np.ndarray) -> np.ndarray:
         changed = text
         for pattern, value in zip(patterns, np.exp(values), strict=True):
-            changed = pattern.sub(rf"\g<1>{value:.2f}", changed, count=1)
+            changed = pattern.sub(rf"\g<1>{value:.4f}", changed, count=1)
         with tempfile.NamedTemporaryFile("w") as file:
             print(changed, file=file, flush=True)
             return np.log1p([run.error(file.name) for run in runs])
@@ -150,7 +151,7 @@ def fit(cluster: str, runs: list[Run], rounds: int = 3) -> None:
             step = np.linalg.solve(weighted @ slopes + pull, start - values - weighted @ now)
         values += step
     for name, value in zip(CONSTANTS, np.exp(values), strict=True):
-        print_row(cluster, name, f"{value:.0f}")
+        print_row(cluster, name, f"{value:.3g}" if value < 1 else f"{value:.0f}")
 
 
 def report(runs: list[Run], left_out: int) -> None:

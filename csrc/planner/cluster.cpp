@@ -40,6 +40,7 @@ Record<Cluster> cluster_keys() {
                                       key("kind", &DeviceSpec::kind, Choice{{"cpu", "cuda"}}),
                                       key("speeds", &DeviceSpec::speeds, List{speed_keys()}),
                                       key("memory", &DeviceSpec::memory, Size{}),
+                                      key("spread", &DeviceSpec::spread, kNonNegative),
                                   },
                                   2};
   const Record<NodeSpec> node{{

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <future>
 
 #include "core/arithmetic.h"
 #include "planner/advice.h"
@@ -126,8 +127,13 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
   Pipeline pipeline(compiler, prices, with_trace);
 
   Prediction prediction{compiler.layout};
+  const auto begin_outline = [&](int at) {
+    return std::async(std::launch::async, [&outlines, at] { return outlines.at(at); });
+  };
+  std::future<Program> next = begin_outline(0);
   for (int at = 0; at < compiler.layout.mesh.pipeline; ++at) {
-    Program outline = outlines.at(at);
+    Program outline = next.get();
+    if (at + 1 < compiler.layout.mesh.pipeline) next = begin_outline(at + 1);
     prediction.fits = prediction.fits && fits(outline.arena_bytes);
     for (int tier = 0; tier < kTiers; ++tier) {
       if (outline.arena_bytes[tier] <= prediction.arenas[tier].bytes) continue;
@@ -136,8 +142,9 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
     pipeline.add(std::move(outline));
   }
 
-  const double step = prediction.step_seconds = pipeline.step_seconds();
+  std::future real = std::async(std::launch::async, [&] { return pipeline.step_seconds(); });
   const Pipeline::Ideal ideal = pipeline.ideal();
+  const double step = prediction.step_seconds = real.get();
   if (compiler.layout.mesh.pipeline > 1) {
     prediction.bubble_seconds = std::max(0.0, ideal.step_seconds - ideal.busy_seconds);
   }

@@ -79,7 +79,9 @@ Prices::Prices(const Cluster& cluster, const RunConfig& run, const Layout& layou
       mesh_(layout.mesh),
       ranks_a_node_(cluster.ranks_a_node(mesh_.size())),
       twins_(std::min(ranks_a_node_, mesh_.data * mesh_.tensor)),
-      threads_(run.threads.value_or(std::max(1, cluster.node.cores / ranks_a_node_))) {
+      threads_(run.threads.value_or(std::max(1, cluster.node.cores / ranks_a_node_))),
+      // A job goes at its slowest device's pace, which is about this for a normal distribution.
+      straggling_(1 + cluster.device.spread * std::sqrt(2 * std::log(mesh_.size()))) {
   const Precision precision = layout.target.dtype == DType::f32 ? Precision::fp32 : Precision::bf16;
   for (const Speed& speed : cluster.device.speeds) {
     if (speed.precision == precision || speed.precision == Precision::automatic) {
@@ -139,7 +141,8 @@ Cost Prices::compute(double seconds, int at) const {
 }
 
 Cost Prices::kernel(const Work& work, int at) const {
-  return compute(at_threads([&](const Speed& speed) { return seconds_at(speed, work); }), at);
+  const double seconds = at_threads([&](const Speed& speed) { return seconds_at(speed, work); });
+  return compute(seconds * straggling_, at);
 }
 
 Cost Prices::host_kernel(const Work& work, int at) const {

@@ -59,6 +59,7 @@ class Prices {
   const Cluster& cluster_;
   Mesh mesh_;
   int ranks_a_node_, twins_, threads_;
+  double straggling_;
   std::vector<const Speed*> speeds_;  ///< in the run's precision, by rising thread count
   std::map<const Routine*, RoutinePrice> routines_;
 };

@@ -18,6 +18,8 @@ struct Stream {
   std::size_t next = 0;
   int iteration = 0;
   bool ready = false;  ///< its next task runs, or waits only for the rest of the team
+  /// What it was last seen to wait for: that this task has ended so many times.
+  int blocker = 0, blocker_runs = 0;
 };
 
 /// The streams of one channel, or a stream that is alone.
@@ -95,11 +97,15 @@ class Simulator {
     timings_.emplace_back(loop.tasks.size());
   }
 
-  bool may_start(const Stream& stream) const {
+  bool may_start(Stream& stream) const {
     if (stream.ready || stream.tasks.empty() || stream.iteration == iterations_) return false;
+    const std::vector<int>& runs = runs_[stream.loop];
+    if (runs[stream.blocker] < stream.blocker_runs) return false;
     const int task = stream.tasks[stream.next];
     return std::ranges::all_of(loops_[stream.loop].tasks[task].waits, [&](int other) {
-      return runs_[stream.loop][other] >= stream.iteration + (other < task ? 1 : 0);
+      stream.blocker = other;
+      stream.blocker_runs = stream.iteration + (other < task ? 1 : 0);
+      return runs[other] >= stream.blocker_runs;
     });
   }
 

@@ -43,7 +43,7 @@ def fit_speed(samples: Iterable[Sample]) -> Entry:
 
 
 def fit_link(sizes: Sequence[float], gathers: Sequence[float], sums: Sequence[float]) -> Entry:
-    """`sizes` are the bytes that each rank takes in. The first is so small that it times latency."""
+    """`sizes` are the bytes that each rank takes in. The first is small, to time latency."""
     latency = min(gathers[0], sums[0])
 
     def bandwidth(seconds: Sequence[float]) -> str:

@@ -122,4 +122,4 @@ def _count_steps(config: Config) -> int | None:
         samples = config["train.epochs"] * _core.TrainingSamples(config._core).per_epoch
     except _core.Error:
         return None
-    return int(math.ceil(max(1, round(samples)) / batch))
+    return math.ceil(max(1, round(samples)) / int(batch))

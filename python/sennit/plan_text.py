@@ -40,16 +40,10 @@ def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
         nearest = plan["nearest_fit"]
         remedy = f"it would with {' '.join(nearest)}" if nearest else "try more ranks"
         yield "warning", f"this does not fit; {remedy}"
-    yield (
-        "step",
-        f"{_duration(plan['step_seconds'])}, {plan['tokens_per_second']:,.0f} tokens/s, "
-        f"model FLOPs utilisation {plan['model_flops_utilization']:.1%}",
-    )
-    yield (
-        "idle",
-        f"bubble {plan['bubble_fraction']:.1%}, "
-        f"exposed communication {plan['exposed_communication_fraction']:.1%}",
-    )
+    speed = f"{_duration(plan['step_seconds'])}, {plan['tokens_per_second']:,.0f} tokens/s"
+    yield "step", f"{speed}, model FLOPs utilisation {plan['model_flops_utilization']:.1%}"
+    exposed = plan["exposed_communication_fraction"]
+    yield "idle", f"bubble {plan['bubble_fraction']:.1%}, exposed communication {exposed:.1%}"
     if plan["steps"] is not None:
         yield "finish", f"{_duration(plan['total_seconds'])} for {plan['steps']:,} steps"
     for advice in plan["advice"]:
@@ -57,7 +51,7 @@ def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _ranking(rows: list[Plan]) -> Iterator[str]:
-    yield f"{'':2}  {'step':>9}  {'tokens/s':>10}  {'MFU':>5}  {'bubble':>6}  {'device':>10}  overrides"
+    yield f"{'step':>13}  {'tokens/s':>10}  {'MFU':>5}  {'bubble':>6}  {'device':>10}  overrides"
     for place, row in enumerate(rows, 1):
         yield (
             f"{place:>2}  {_duration(row['step_seconds']):>9}  {row['tokens_per_second']:>10,.0f}  "

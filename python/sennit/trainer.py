@@ -79,7 +79,7 @@ class Trainer:
     def __iter__(self) -> Iterator[StepResult]:
         """Trains on `data.train` until `last_step`."""
         while self.steps_done < self.last_step:
-            yield self._tracked(self._run.step)
+            yield self._tracked(lambda: self._run.step())
 
     def step(self, tokens: ArrayLike, targets: ArrayLike) -> StepResult:
         """Trains on this data rank's share of a batch: sequences by `data.seq_len`.
@@ -90,6 +90,7 @@ class Trainer:
         return self._tracked(lambda: self._run.step_on(*batch))
 
     def _tracked(self, step: Callable[[], StepResult]) -> StepResult:
+        """`step` must not hold the run itself, or a traceback would keep it open after `close`."""
         if not self._has_stepped and self.steps_done < self.last_step:
             together(lambda: self._trackers.start(self.steps_done + 1))
             self._has_stepped = True

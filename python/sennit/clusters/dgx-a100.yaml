@@ -2,6 +2,7 @@
 device:
   kind: cuda
   memory: 75GiB
+  spread: 0.03
   speeds:
     - precision: bf16
       peak_tflops: 312

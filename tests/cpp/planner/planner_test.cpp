@@ -90,13 +90,24 @@ TEST_CASE("kernels and collectives cost what the cluster says") {
   CHECK(is_near(seconds(Transfer::all_gather, {0, 1, 2, 3, 4, 5, 6, 7}), 2.5 * 7 / 8));
 }
 
+TEST_CASE("a larger job has a slower slowest device") {
+  Cluster cluster = gpus();
+  cluster.device.spread = 0.05;
+  for (const auto& [ranks, seconds] : {std::pair(1, 1.0), {16, 1.1177}}) {
+    const Job sized = job(ranks);
+    const Prices prices(cluster, sized.config.run, layout_of(sized, cluster));
+    CHECK(is_near(prices.kernel({"norm", 0, 1e12}).seconds, seconds, 1e-4));
+  }
+}
+
 TEST_CASE("on a CPU, threads follow Amdahl's law and ranks share the cores") {
-  Cluster cluster = gpus(1'000'000 * kGB);
+  Cluster cluster = gpus(1'000'000'000 * kGB);
   cluster.device = {Processor::cpu,
                     0,
                     {{.threads = 1, .peak_tflops = 1, .bandwidth = 10 * kGB},
                      {.threads = 4, .peak_tflops = 2, .bandwidth = 20 * kGB}}};
   cluster.node = {.memory = 1000 * kGiB, .cores = 4, .bandwidth = kGB};
+  cluster.links.host = *cluster.links.node;  // so that nothing but kernels takes time
   const auto step = [&](int ranks, int threads) {
     const Overrides overrides = {fmt::format("run.threads={}", threads)};
     return predict(job(ranks, overrides), cluster).step_seconds;
@@ -220,7 +231,7 @@ TEST_CASE("the nearest layout that fits changes as little as it can") {
     });
   };
   const std::int64_t needed = predict(four, cluster).arenas[0].bytes;
-  for (const auto& [room, changes] : {std::pair(needed - 1, 1), {needed / 4, 2}}) {
+  for (const auto& [room, changes] : {std::pair(needed - 1, 1), {needed / 3, 2}, {needed / 4, 3}}) {
     Overrides overrides = nearest(room).value_or(Overrides{});
     CAPTURE(overrides);
     CHECK(overrides.size() == changes);

@@ -215,8 +215,9 @@ TEST_CASE("memory that is shared, unwritten or out of bounds is caught") {
   SECTION("an output lies over an input") {
     std::vector<Operand>& operands =
         program.instructions[some(program, kernel("attention"))[0]].operands;
-    operands[4].buffer = operands[0].buffer;
-    operands[4].view.offset = operands[0].view.offset;
+    Operand& output = *std::ranges::find(operands, Access::write, &Operand::access);
+    output.buffer = operands[0].buffer;
+    output.view.offset = operands[0].view.offset;
     expected = "over another of its operands";
   }
   SECTION("some columns are never written") {
