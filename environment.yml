@@ -11,7 +11,7 @@ dependencies:
   - cxx-compiler
   - cmake
   - ninja
-  - python >=3.11
+  - python >=3.11,<3.15  # cuDNN's frontend has no later wheel
   - pip
   # Libraries
   - openmpi >=5
