@@ -66,6 +66,7 @@ configure-tests: .venv/.installed
 	$(CONFIGURE) -DSENNIT_TESTS=ON
 
 test: all configure-tests
+	third_party/install.sh --test
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build --output-on-failure --timeout 600
 	$(BIN)/pytest
