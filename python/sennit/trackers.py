@@ -14,7 +14,7 @@ from sennit._core import Refusal, rank
 from sennit.config import Config
 
 # These locate a step's data, and make no curve.
-_UNPLOTTED = ("step", "first_sample", "samples")
+_UNPLOTTED = ("step", "first_sample", "samples", "sources")
 _SECONDS_BETWEEN_FLUSHES = 10
 
 

@@ -1,6 +1,5 @@
 """TensorBoard, Weights & Biases, and what `sennit train` prints as it goes."""
 
-import json
 import math
 import struct
 import sys
@@ -48,6 +47,9 @@ def as_tensorboard_shows():
 def test_tensorboard_has_each_step_once_across_a_crash():
     settings = BOARD | {"checkpoint.every": 2, "data.validation": "validation"}
     settings |= {"log.parameter_norms_every": 3, "data.skip_steps": [[4, 4]]}
+    settings |= {
+        "data.train": [{"path": "train", "weight": 3}, {"path": "validation", "weight": 1}]
+    }
     with Trainer(tiny(settings)) as trainer:
         assert not Path("run/tensorboard").exists()
         next(result for result in trainer if result.step == 3)
@@ -57,6 +59,7 @@ def test_tensorboard_has_each_step_once_across_a_crash():
 
     shown, lines = as_tensorboard_shows(), metrics()
     assert list(shown) == [1, 2, 3, 4, 5, 6]
+    assert "sources" in lines[0] and "sources" not in shown[1]
     for field in ("loss", "grad_norm", "lr", "tokens_per_second"):
         logged = [math.nan if line[field] is None else line[field] for line in lines]
         assert [values[field] for values in shown.values()] == pytest.approx(logged, nan_ok=True)
@@ -89,6 +92,7 @@ def test_a_tracker_that_cannot_start_is_refused(monkeypatch):
 def steps_that_take(*seconds):
     same = {"loss": 1.5, "grad_norm": 1, "lr": 0.1, "tokens_per_second": 9000}
     same |= {"skipped": False, "passed_over": False, "validation_loss": 2.5}
+    same |= {"validation_losses": {}}
     return [SimpleNamespace(step=i, step_seconds=s, **same) for i, s in enumerate(seconds, 1)]
 
 
