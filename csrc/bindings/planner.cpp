@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "device/cpu/host.h"
 #include "planner/search.h"
+#include "program/usage.h"
 #include "runtime/calibration.h"
 #include "runtime/cuda_loader.h"
 
@@ -15,14 +16,12 @@ namespace {
 
 using namespace planner;
 
-constexpr const char* kTierNames[] = {"device", "host", "nvme"};
-constexpr const char* kRoleNames[] = {"weights", "gradients",   "optimizer", "other",
-                                      "window",  "activations", "staging"};
-
 template <class Value>
 py::dict by_tier(const Value& value) {
   py::dict tiers;
-  for (int tier = 0; tier < kTiers; ++tier) tiers[kTierNames[tier]] = value(tier);
+  for (int tier = 0; tier < kTiers; ++tier) {
+    tiers[py::str(name_of(static_cast<Tier>(tier)))] = value(tier);
+  }
   return tiers;
 }
 
@@ -30,7 +29,7 @@ py::dict to_dict(const Prediction& prediction) {
   const auto categories = [&](int tier) {
     py::dict bytes;
     for (const auto& [role, size] : prediction.arenas[tier].by_role) {
-      bytes[kRoleNames[static_cast<int>(role)]] = size;
+      bytes[py::str(name_of(role))] = size;
     }
     return bytes;
   };

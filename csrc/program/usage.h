@@ -8,7 +8,7 @@
 namespace sennit {
 
 constexpr std::string_view name_of(Role role) {
-  constexpr std::string_view kNames[] = {"weights", "gradients",   "optimizer", "fixtures",
+  constexpr std::string_view kNames[] = {"weights", "gradients",   "optimizer", "other",
                                          "window",  "activations", "staging"};
   return kNames[static_cast<int>(role)];
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import metrics, run_sennit, tiny, write_config
+from harness import LLAMA3_SCALING, metrics, run_sennit, tiny, write_config
 from sennit import Trainer
 from sennit.cli import main
 from sennit.report.timeline import Timeline
@@ -52,7 +52,8 @@ def test_a_pipeline_is_shown_measured_beside_planned():
     _, charts = report("run")
 
     allocated = json.loads(Path("run/run.json").read_text())["memory"]["device"]
-    for category in ("weights", "gradients", "optimizer", "activations"):
+    assert list(allocated) == [each["name"] for each in charts["Memory"]["data"]]
+    for category in allocated:
         assert part(charts["Memory"], category)["x"] == [allocated[category] / 1024] * 2
     for title in ("Step 3, measured", "Planned for this machine"):
         for name in ("forward", "backward"):
@@ -68,6 +69,21 @@ def test_a_pipeline_is_shown_measured_beside_planned():
     assert charts["Planned for dgx-h100"]["layout"]["yaxis"]["ticktext"] == ["rank 0 ", "rank 1 "]
     losses = [line["loss"] for line in metrics()]
     assert part(charts["Loss"], "run")["y"] == pytest.approx(losses, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.family": "gpt2", "model.kv_heads": None, "train.steps": None, "train.epochs": 0.2},
+        {"model.family": "mistral", "model.sliding_window": 4, "run.precision": "bf16"},
+        {"model.rope_scaling": LLAMA3_SCALING, "lora.rank": 2, "data.validation": 0.2},
+        {"model.family": "qwen3", "offload.optimizer": "nvme", "offload.dir": "swap"},
+    ],
+)
+def test_every_kind_of_run_is_planned(changes):
+    train(changes, {"debug.trace_steps": [2]})
+    text, charts = report("run", "--cluster", "dgx-h100")
+    assert {"Step 2, measured", "Planned for dgx-h100"} <= charts.keys(), text
 
 
 def test_a_long_run_is_thinned_and_keeps_its_spikes_and_skips():
@@ -120,6 +136,7 @@ def test_a_run_directory_chooses_no_code_to_run():
         ("run.json", '{"version": 1}', [], "run.json is not as Sennit wrote it"),
         ("traces/step-00000001.json", "{", [], "step-00000001.json is not JSON"),
         ("notes", "", ["--cluster", "dgx-h10"], "one of dgx-a100, dgx-h100"),
+        ("mine.yaml", "device: 3", ["--cluster", "run/mine.yaml"], "run/mine.yaml"),
         ("notes", "", ["-o", "run"], "cannot write run"),
     ],
 )
@@ -146,7 +163,8 @@ def test_a_browser_draws_every_chart_and_names_stay_text(workspace):
     options += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     options += ["--enable-logging=stderr", "--virtual-time-budget=5000", "--dump-dom"]
     page = (workspace / "report.html").as_uri()
-    browser = subprocess.run([BROWSER, *options, page], capture_output=True, text=True, timeout=600)
+    command = [BROWSER, *options, page]
+    browser = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True)
     assert "CONSOLE" not in browser.stderr  # no exception, and no request that the page forbids
     body = browser.stdout[browser.stdout.index("<body>") : browser.stdout.index("<script>")]
     assert body.count('class="cartesianlayer"') == len(charts) == 7

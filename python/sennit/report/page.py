@@ -10,7 +10,7 @@ from string import Template
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from sennit._core import Refusal
+from sennit._core import Cluster, Refusal
 from sennit.plan import read_cluster
 from sennit.report.charts import Chart, colour
 from sennit.report.curves import MOST_POINTS, TITLES, curve_chart
@@ -25,8 +25,8 @@ _HEADINGS = ("run", "ranks", "steps", "skipped", "tokens", "loss", "validation",
 def write_report(
     folders: Sequence[str], output: Path, cluster: str | None, family: str | None
 ) -> str:
-    if cluster is not None:
-        read_cluster(cluster)  # a slip here is no reason that a run has for lacking a plan
+    if cluster is not None:  # a slip here is no reason that a run has for lacking a plan
+        Cluster(read_cluster(cluster), cluster)
     paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths])
     runs = [read_run(path, _printable(str(path.relative_to(shared)))) for path in paths]
@@ -110,7 +110,7 @@ class _Page:
             planned = {} if isinstance(plan, str) else plan["memory_by_category"]
             for tier, sizes in run.job.memory.items():
                 # Every job has a little on the host, for its batches and its saves.
-                if tier != "device" and sizes.keys() <= {"fixtures"}:
+                if tier != "device" and sizes.keys() <= {"other"}:
                     continue
                 bars.append((f"{run.name}: {tier}, allocated", sizes))
                 if tier in planned:

@@ -48,7 +48,9 @@ class Plans:
                 raise Refusal(f"its model is defined by a file; pass --model {family} to run that")
             family = self.family
         settings: dict[str, object] = {"model.family": family, **dict.fromkeys(_UNNEEDED)}
-        settings |= {f"model.{key}": getattr(described.shape, key) for key in SHAPE_KEYS}
+        lacks = FAMILIES[family].lacks if family in FAMILIES else ()
+        shape = {key: getattr(described.shape, key) for key in SHAPE_KEYS if key not in lacks}
+        settings |= {f"model.{key}": value for key, value in shape.items()}
         if self.cluster is None:
             if not job.device.startswith("CPU"):
                 raise Refusal("it ran on GPUs; pass --cluster to say which")
