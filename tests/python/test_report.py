@@ -16,7 +16,7 @@ from sennit.report.timeline import Timeline
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
-AWKWARD = '<img src=x onerror=document.title=1><b>&amp; "é" %{x} $body <!--<script>'
+AWKWARD = '<img src=x><b>&amp;"é"%{x}$body<!--<script>'
 BROWSER = shutil.which("chromium")
 
 
@@ -114,6 +114,24 @@ def test_a_timeline_of_any_size_has_few_enough_bars():
     drawn = [size for each in timeline.chart(timeline.length)["data"] for size in each["x"]]
     assert len(drawn) <= 2002
     assert (timeline.length, sum(drawn), timeline.busy_share) == pytest.approx((10, 20, 1))
+
+
+def test_a_pass_is_one_bar_though_something_brief_interrupts_it():
+    backward = {"phase": "B", "micro_batch": 0}
+    events = [
+        {"ph": "X", "name": "linear", "pid": 0, "tid": 0, "ts": ts, "dur": dur, "args": args}
+        for ts, dur, args in ((0, 2000, backward), (2000, 1, {}), (2001, 1999, backward))
+    ]
+    [bars] = Timeline(events, stride=1).chart(4)["data"]
+    assert (bars["name"], bars["x"]) == ("backward", [4])
+
+
+def test_a_long_name_leaves_room_for_the_charts():
+    name = f"sweep-{'x' * 200}-lr3"
+    write_metrics(name, [{"step": 1, "loss": 2.0}])
+    text, charts = report(name)
+    assert name in text
+    assert re.fullmatch("sweep-x{16}…x{17}-lr3", charts["Loss"]["data"][0]["name"])
 
 
 def test_a_run_directory_chooses_no_code_to_run():

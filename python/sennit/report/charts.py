@@ -11,6 +11,7 @@ _COLOURS = (
     *("#2a6fbb", "#e07b1a", "#2f9461", "#b5479b", "#6b55c9"),
     *("#17a2b0", "#8a6237", "#9aa016", "#d1495b", "#5d6878"),
 )
+_LONGEST_NAME = 44
 
 
 def colour(index: int) -> str:
@@ -20,6 +21,12 @@ def colour(index: int) -> str:
 def text(words: str) -> str:
     """plotly.js takes tags in any label for markup."""
     return html.escape(words, quote=False)
+
+
+def shorten(name: str) -> str:
+    """plotly.js gives a label all the room that it asks for. Runs' names differ at their ends."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
 def numbers(values: Iterable[float]) -> list[float | None]:

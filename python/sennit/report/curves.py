@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sennit.report.charts import Chart, chart, colour, numbers, text
+from sennit.report.charts import Chart, chart, colour, numbers, shorten, text
 from sennit.report.runs import Column, Run
 
 MOST_POINTS = 1000
@@ -23,11 +23,12 @@ _LOGARITHMIC_SPREAD = 30
 def curve_chart(runs: Sequence[Run], field: str) -> Chart:
     data: list[dict[str, Any]] = []
     for index, run in enumerate(runs):
-        parts = _curve(run.metrics["step"], run.metrics[field], text(run.name), colour(index))
+        name, shade = text(shorten(run.name)), colour(index)
+        parts = _curve(run.metrics["step"], run.metrics[field], name, shade)
         if field == "loss":
-            parts += _validation(run, colour(index))
+            parts += _validation(run, name, shade)
         if field in ("loss", "grad_norm"):
-            parts += _skips(run, colour(index))
+            parts += _skips(run, name, shade)
         data += [{"showlegend": False, "legendgroup": str(index)} | part for part in parts]
 
     y: dict[str, Any] = {"exponentformat": "SI" if field == "tokens_per_second" else "e"}
@@ -91,11 +92,11 @@ def _curve(steps: Column, values: Column, name: str, shade: str) -> list[dict[st
     return [band, line]
 
 
-def _validation(run: Run, shade: str) -> list[dict[str, Any]]:
+def _validation(run: Run, name: str, shade: str) -> list[dict[str, Any]]:
     known = np.isfinite(run.metrics["validation_loss"])
     x, _, median, _ = _thin(run.metrics["step"][known], run.metrics["validation_loss"][known])
     points = {
-        "name": f"{text(run.name)}, validation",
+        "name": f"{name}, validation",
         "x": x,
         "y": numbers(median),
         "mode": "markers" if len(x) <= 20 else "lines",
@@ -105,12 +106,12 @@ def _validation(run: Run, shade: str) -> list[dict[str, Any]]:
     return [points] if x else []
 
 
-def _skips(run: Run, shade: str) -> list[dict[str, Any]]:
+def _skips(run: Run, name: str, shade: str) -> list[dict[str, Any]]:
     """A cross at the top edge, on the first skipped step of each bin."""
     steps = np.where(run.metrics["skipped"] == 1, run.metrics["step"], math.nan)
     bins = [row[known] for row in _in_bins(steps) if (known := np.isfinite(row)).any()]
     crosses = {
-        "name": text(run.name),
+        "name": name,
         "x": [int(row[0]) for row in bins],
         "y": [0.97] * len(bins),
         "yaxis": "y2",

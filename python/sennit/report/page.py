@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from sennit._core import Cluster, Refusal
 from sennit.plan import read_cluster
-from sennit.report.charts import Chart, colour
+from sennit.report.charts import Chart, colour, shorten
 from sennit.report.curves import MOST_POINTS, TITLES, curve_chart
 from sennit.report.memory import memory_chart
 from sennit.report.planned import Plans
@@ -20,6 +20,7 @@ from sennit.report.runs import Column, Job, Run, damaged, read_run
 from sennit.report.timeline import Timeline
 
 _HEADINGS = ("run", "ranks", "steps", "skipped", "tokens", "loss", "validation", "tokens/s")
+_MOST_ON_ONE_SCALE = 5
 
 
 def write_report(
@@ -107,14 +108,14 @@ class _Page:
             if run.job is None:
                 continue
             plan = self._plans.of(run.job)
-            planned = {} if isinstance(plan, str) else plan["memory_by_category"]
             for tier, sizes in run.job.memory.items():
                 # Every job has a little on the host, for its batches and its saves.
                 if tier != "device" and sizes.keys() <= {"other"}:
                     continue
-                bars.append((f"{run.name}: {tier}, allocated", sizes))
-                if tier in planned:
-                    bars.append(("planned", planned[tier]))
+                bars.append((f"{shorten(run.name)}: {tier}, allocated", sizes))
+                if not isinstance(plan, str) and tier in plan["memory_by_category"]:
+                    label = f"planned for {shorten(plan['cluster'])}"
+                    bars.append((label, plan["memory_by_category"][tier]))
         return self._figure(memory_chart(bars), "Memory", "on the fullest rank") if bars else ""
 
     def _details(self, index: int, run: Run) -> str:
@@ -142,10 +143,13 @@ class _Page:
         else:
             planned = Timeline(plan["trace"]["traceEvents"], job.ranks // job.pipeline)
             shown.append((planned, f"Planned for {plan['cluster']}"))
-        length = max((timeline.length for timeline, _ in shown), default=0)
+        lengths = [timeline.length for timeline, _ in shown]
+        apart = bool(shown) and max(lengths) > _MOST_ON_ONE_SCALE * min(lengths)
+        if apart:
+            notes.append("The two are too far apart to share a scale.")
         figures = (
             self._figure(
-                timeline.chart(length),
+                timeline.chart(timeline.length if apart else max(lengths)),
                 title,
                 f"{timeline.length:,.1f} ms, computing for {timeline.busy_share:.0%} of it",
             )

@@ -15,6 +15,8 @@ from sennit.report.runs import Job
 
 # The job's record has the model's shape, so neither the hub nor the data has to be at hand.
 _UNNEEDED = ("data.train", "data.validation", "data.tokenizer")
+# Nor does a step depend on the run's length, which only the data can tell if it is in epochs.
+_ANY_LENGTH = 10**12
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Plans:
                 raise Refusal(f"its model is defined by a file; pass --model {family} to run that")
             family = self.family
         settings: dict[str, object] = {"model.family": family, **dict.fromkeys(_UNNEEDED)}
+        settings["train.steps"] = _ANY_LENGTH
         lacks = FAMILIES[family].lacks if family in FAMILIES else ()
         shape = {key: getattr(described.shape, key) for key in SHAPE_KEYS if key not in lacks}
         settings |= {f"model.{key}": value for key, value in shape.items()}

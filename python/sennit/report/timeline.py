@@ -74,6 +74,7 @@ class Timeline:
             {"range": [0, length], "ticksuffix": " ms", "exponentformat": "none"},
             y_axis,
             70 + rows * (64 if rows <= 4 else 40),
+            meta={"scale": length},
             barmode="overlay",
             showlegend=True,
             uniformtext={"mode": "hide", "minsize": 10},
@@ -95,13 +96,13 @@ def _join(bars: list[_Bar], finest: float) -> list[_Bar]:
     """Neighbours become one if they are the same work, or the first is too short to see."""
     joined: list[_Bar] = []
     for bar in sorted(bars, key=lambda bar: bar.begin):
-        last = joined[-1] if joined else None
-        if last is None or bar.begin - last.end > finest:
-            joined.append(bar)
-        elif (last.kind, last.label) == (bar.kind, bar.label) or last.end - last.begin < finest:
-            joined[-1] = replace(bar, begin=last.begin)
-        else:
-            joined.append(bar)
+        begin = bar.begin
+        while joined and begin - (last := joined[-1]).end <= finest:
+            same = (last.kind, last.label) == (bar.kind, bar.label)
+            if not same and last.end - last.begin >= finest:
+                break
+            begin = joined.pop().begin
+        joined.append(replace(bar, begin=begin))
     return joined
 
 
