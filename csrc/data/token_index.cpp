@@ -14,10 +14,8 @@ constexpr std::string_view kRemedy = "copy the data again, or make it with `senn
 }  // namespace
 
 TokenIndex::TokenIndex(const std::string& path, const File& data, std::int64_t probes)
-    : path_(path) {
-  const File file = File::open_input(path, kRemedy);
-  if (file.size() > 0) bytes_ = map_.emplace(file).bytes();
-  const std::string magic = file.read_text(0, std::min(std::ssize(bytes_), std::ssize(kMmapMagic)));
+    : path_(path), file_(File::open_input(path, kRemedy)), size_(file_->size()) {
+  const std::string magic = file_->read_text(0, std::min(size_, std::ssize(kMmapMagic)));
   if (kMmapMagic.starts_with(magic)) {
     read_mmap_header();
   } else if (kCachedMagic.starts_with(magic.substr(0, kCachedMagic.size()))) {
@@ -30,6 +28,8 @@ TokenIndex::TokenIndex(const std::string& path, const File& data, std::int64_t p
     reject("has document boundaries that do not span its sequences");
   }
   check_against(data, probes);
+  map_.emplace(*file_);
+  file_.reset();
 }
 
 void TokenIndex::reject(std::string_view problem) const {
@@ -39,15 +39,16 @@ void TokenIndex::reject(std::string_view problem) const {
 /// The arrays are misaligned, so values are copied out.
 template <class T>
 T TokenIndex::at(std::int64_t offset) const {
-  if (offset + sizeof(T) > bytes_.size()) reject("is truncated within its header");
+  if (offset + sizeof(T) > size_) reject("is truncated within its header");
+  if (file_) return file_->read_value<T>(offset);
   T value{};
-  std::memcpy(&value, &bytes_[offset], sizeof value);
+  std::memcpy(&value, &map_->bytes()[offset], sizeof value);
   return value;
 }
 
 std::int64_t TokenIndex::count_at(std::int64_t offset) const {
   const auto count = at<std::uint64_t>(offset);
-  if (count > bytes_.size() / 8) reject("is truncated: it lacks entries that it announces");
+  if (count > size_ / 8) reject("is truncated: it lacks entries that it announces");
   return static_cast<std::int64_t>(count);
 }
 
@@ -89,10 +90,10 @@ void TokenIndex::read_cached_header() {
 }
 
 void TokenIndex::check_size(std::int64_t optional_bytes) const {
-  const std::int64_t size = std::ssize(bytes_), end = boundaries_at_ + 8 * boundaries_;
-  if (size < end) reject(fmt::format("is truncated, with {} of its {} bytes", size, end));
-  if (size != end && size != end + optional_bytes) {
-    reject(fmt::format("has {} bytes, but its header accounts for {}", size, end));
+  const std::int64_t end = boundaries_at_ + 8 * boundaries_;
+  if (size_ < end) reject(fmt::format("is truncated, with {} of its {} bytes", size_, end));
+  if (size_ != end && size_ != end + optional_bytes) {
+    reject(fmt::format("has {} bytes, but its header accounts for {}", size_, end));
   }
 }
 

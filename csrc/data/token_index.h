@@ -37,8 +37,11 @@ class TokenIndex {
   std::int64_t start_of_document(std::int64_t i) const;
 
   std::string path_;
+  /// The checks read the file, since a map would keep up to 2 MiB resident around each probe. The
+  /// map then takes over, as it needs no descriptor.
+  std::optional<File> file_;
   std::optional<MemoryMap> map_;
-  Bytes bytes_;
+  std::int64_t size_;
   bool is_cached_ = false;
   TokenType type_ = TokenType::u8;
   std::int64_t sequences_ = 0, boundaries_ = 0;
