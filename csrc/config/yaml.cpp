@@ -18,7 +18,7 @@ namespace {
 using Kind = Value::Kind;
 
 // Far beyond any config, and they bound the work that aliases and nesting can cause.
-constexpr std::size_t kMostDepth = 32, kMostValues = 20'000, kMostTextBytes = 4 << 20;
+constexpr std::size_t kMostDepth = 32, kMostValues = 50'000, kMostTextBytes = 4 << 20;
 
 [[noreturn]] void reject(const YAML::Mark& mark, const std::string& message) {
   throw YAML::ParserException(mark, message);
@@ -130,6 +130,7 @@ class Builder final : public YAML::EventHandler {
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const auto found = anchors_.find(anchor);
     if (found == anchors_.end()) reject(mark, "this alias lies inside the value that it names");
+    count_items(found->second, mark, open_.size());
     add(found->second, mark, YAML::NullAnchor);
   }
 
@@ -169,9 +170,18 @@ class Builder final : public YAML::EventHandler {
     check_depth(mark, depth);
     text_bytes_ += value.text.size() + value.name.size();
     if (++values_ > kMostValues || text_bytes_ > kMostTextBytes) {
-      reject(mark, "there are too many values for a config, counting each use of an alias");
+      reject(mark, fmt::format("there are too many values for a config: at most {}, with {} MiB of "
+                               "text, counting each use of an alias",
+                               kMostValues, kMostTextBytes >> 20));
     }
-    for (const Value& item : value.items) count(item, mark, depth + 1);
+  }
+
+  /// Those of an alias. Other items were counted as they were read.
+  void count_items(const Value& value, const YAML::Mark& mark, std::size_t depth) {
+    for (const Value& item : value.items) {
+      count(item, mark, depth + 1);
+      count_items(item, mark, depth + 1);
+    }
   }
 
   void open(Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor) {
