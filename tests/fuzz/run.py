@@ -71,6 +71,7 @@ def main(build, seconds, *targets):
             (corpus / f"seed-{i}").write_bytes(seed)
         limits = [f"-max_total_time={seconds}", "-timeout=10", "-max_len=16384"]
         output = [f"-artifact_prefix={build}/{target}-", "-verbosity=0", "-print_final_stats=1"]
+        output.append("-print_funcs=0")  # naming each function that is reached takes seconds
         print(f"fuzzing {target} for {seconds} s", flush=True)
         if subprocess.run([Path(build, target), corpus, *limits, *output], check=False).returncode:
             failed.append(target)
