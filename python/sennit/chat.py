@@ -40,6 +40,8 @@ class Conversations:
                     self._add_record(values)
                 except ValueError as error:
                     raise Refusal(f"{place}: {error}") from None
+        if not self._counts["conversations"]:
+            raise Refusal(f"{path} has no records")
         if not self.ends:
             raise Refusal(f"{path} has no conversation that fits data.seq_len, which is {seq_len}")
 
@@ -148,7 +150,7 @@ def _messages_of(record: dict[str, Any]) -> tuple[list[Message], int]:
         if record.get("completion") is not None:
             raise ValueError("the record has both 'messages' and 'completion'; keep one form")
         return _checked_messages(record, "messages"), 0
-    if record.get("prompt") is None or record.get("completion") is None:
+    if "prompt" not in record or "completion" not in record:
         raise ValueError(
             f"the record needs a value for 'messages', or for 'prompt' and 'completion'; "
             f"it has {names_in(record)}"
@@ -159,6 +161,8 @@ def _messages_of(record: dict[str, Any]) -> tuple[list[Message], int]:
 
 def _checked_messages(record: dict[str, Any], name: str, text_role: str = "") -> list[Message]:
     value = record[name]
+    if value is None:
+        raise ValueError(f"'{name}' is null")
     if text_role and isinstance(value, str):
         return [{"role": text_role, "content": value}]
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):

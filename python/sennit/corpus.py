@@ -126,7 +126,10 @@ def check_text(text: str, file: Path, line: int) -> None:
         bad = error.start
     if bad >= 0:
         line += text.count("\n", 0, bad)
-        raise Refusal(f"{file}:{line}: this is not UTF-8 text; convert the file, or leave it out")
+        cause = ", since it has a NUL" if text[bad] == "\0" else ""
+        raise Refusal(
+            f"{file}:{line}: this is not UTF-8 text{cause}; convert the file, or leave it out"
+        )
 
 
 def checked_string(value: object, what: str) -> str:
@@ -167,6 +170,11 @@ def _read_json_lines(file: Path, fields: Collection[str], advance: Advance) -> I
                 raise Refusal(f"{place}: the line has over 256 Mi characters; split the record")
             check_text(line, file, number)
             text = line.lstrip("\ufeff").strip()  # Files that were joined keep their BOMs.
+            if text.startswith("["):
+                raise Refusal(
+                    f"{place}: this is a JSON array, and JSONL has one object on each line; "
+                    "convert it, as with jq -c '.[]'"
+                )
             try:
                 values = decoder.decode(text) if text else {}
             except json.JSONDecodeError as error:

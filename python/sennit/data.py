@@ -29,10 +29,17 @@ def agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:
             users.setdefault(name, user)
     if not users:
         return None
+
+    def load(name: str) -> Tokenizer:
+        try:
+            return load_tokenizer(name)
+        except Refusal as refusal:
+            raise Refusal(f"{refusal} (it is named by {users[name]})") from None
+
     first, *others = users
-    tokenizer = load_tokenizer(first)
+    tokenizer = load(first)
     for name in others:
-        if _vocabulary(load_tokenizer(name)) != _vocabulary(tokenizer):
+        if _vocabulary(load(name)) != _vocabulary(tokenizer):
             raise Refusal(
                 f"{users[first]} has the tokenizer {first}, but {users[name]} has {name}; prepare "
                 "the data again with --tokenizer"
@@ -50,8 +57,8 @@ def _named_tokenizers(config: Config, folder: Path | None) -> Iterator[tuple[str
     for key in ("data.train", "data.validation"):
         for path in paths_in(config[key]):
             matches = sorted(glob.glob(prefix_of(path) + ".json"))  # noqa: PTH207
-            for each in (path, *(match.removesuffix(".json") + ".bin" for match in matches)):
-                yield f"{key} ({each})", tokenizer_of_data(each)
+            for prefix in (prefix_of(path), *(match.removesuffix(".json") for match in matches)):
+                yield f"{key} ({prefix}.json)", tokenizer_of_data(prefix + ".bin")
 
 
 def _vocabulary(tokenizer: Tokenizer) -> str:

@@ -138,12 +138,17 @@ def test_overlong_conversations_are_refused_truncated_or_dropped():
     assert "3 conversations, 1 truncated, 1 dropped" in summary
     with pytest.raises(Refusal, match="no conversation that fits"):
         read(4, "drop")
+    write_records({})
+    with pytest.raises(Refusal, match="chat.jsonl has no records"):
+        read()
 
 
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
         ({"conversations": []}, "needs a value for 'messages'.*it has 'conversations'"),
+        ({"prompt": None, "completion": "be"}, "'prompt' is null"),
+        ([{"prompt": "to", "completion": "be"}], "a JSON array"),
         ({"messages": "to be"}, "not a list"),
         ({"messages": turns("to")}, "no message of the assistant"),
         ({"messages": [{"from": "gpt", "value": "be"}]}, "message 1 of 'messages' has no role"),

@@ -20,7 +20,7 @@ from harness import (
     write_tokens,
 )
 from outcomes import assert_matches, observe
-from sennit import Refusal, Trainer
+from sennit import Refusal, Trainer, load_config
 from sennit.cli import main
 from sennit.prepare import prepare
 from test_steering import printed_batch
@@ -66,7 +66,7 @@ def test_shards_of_every_kind_train_as_one_file_does():
 
 def test_a_trillion_tokens_cost_no_more_to_start_on_than_a_billion():
     def counter(file, name):
-        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())[1])
+        return int(re.search(rf"(?s){name}:\s*(\d+)", Path("/proc/self", file).read_text())[1])
 
     def cost(documents):
         """The bytes that are read, and the KiB that stay resident, up to the first step's end."""
@@ -81,6 +81,7 @@ def test_a_trillion_tokens_cost_no_more_to_start_on_than_a_billion():
         with Trainer(config) as trainer:
             next(iter(trainer))
             assert f"({documents * 10**9} tokens)" in trainer.summary
+            assert counter("smaps", r"huge\.idx.*?Rss") == 0
             return counter("io", "rchar") - read, counter("status", "RssAnon") - resident
 
     (small_read, _), (read, resident) = cost(1), cost(1000)
@@ -186,9 +187,22 @@ def test_what_cannot_be_blended_is_refused(change, message):
         train(change)
 
 
+def test_a_config_holds_a_blend_of_thousands():
+    def sources(count):
+        many = blend(**{f"shard-{i}": 0.5 for i in range(count)})
+        return load_config(write_config({"data.train": many}))["data.train"]
+
+    assert len(sources(9_900)) == 9_900
+    with pytest.raises(Refusal, match="too many values for a config: at most 50000"):
+        sources(10_000)
+
+
 def test_the_files_of_a_glob_agree_on_their_tokenizer():
     Path("a.txt").write_text("to be " * 50)
     prepare(["a.txt"], "part-1")
     prepare(["a.txt"], "part-2", str(write_tokenizer(Path("words"))))
-    with pytest.raises(Refusal, match=r"part-1.bin\) has the tokenizer bytes, but .*part-2"):
+    with pytest.raises(Refusal, match=r"part-1.json\) has the tokenizer bytes, but .*part-2"):
         train({"data.train": "part-*"})
+    Path("words").rename("moved")
+    with pytest.raises(Refusal, match=r"words does not exist.*data.train \(part-2.json\)"):
+        train({"data.train": "part-2"})
