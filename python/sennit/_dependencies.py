@@ -14,6 +14,19 @@ _LIBRARIES = {
     "libgomp": ("libgomp1", "libgomp"),
     "GLIBCXX": ("g++", "libstdcxx"),
 }
+# What only some commands import, by its module.
+_PACKAGES = {
+    "backports": "backports.zstd",
+    **{name: name for name in ("huggingface_hub", "jinja2", "plotly", "rich", "tokenizers")},
+}
+
+
+def explain_missing(error: Exception) -> str | None:
+    """For an environment that was put together without pip's resolver."""
+    if not isinstance(error, ModuleNotFoundError):
+        return None
+    package = _PACKAGES.get((error.name or "").partition(".")[0])
+    return package and f"sennit: this needs a package that is missing; run `pip install {package}`"
 
 
 def _remedy(error: ImportError) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sennit import _core, commands, launch
+from sennit._dependencies import explain_missing
 from sennit.config import require_utf8
 from sennit.progress import discard_output
 
@@ -164,6 +165,6 @@ def main(words: Sequence[str] | None = None) -> int:
         return _fail(f"sennit: {error}", _FAILED)
     except KeyboardInterrupt:
         return _fail("sennit: interrupted", _INTERRUPTED)
-    except Exception:
-        return _fail(traceback.format_exc().rstrip(), _FAILED)
+    except Exception as error:
+        return _fail(explain_missing(error) or traceback.format_exc().rstrip(), _FAILED)
     return 0

@@ -12,7 +12,10 @@ from pathlib import Path
 from sennit import _core
 
 _HOME = Path(_core.__file__).parent
-_PACKAGES = ("numpy", "tokenizers", "huggingface_hub", "rich", "plotly", "tensorboardX", "wandb")
+_PACKAGES = (
+    *("numpy", "tokenizers", "huggingface_hub", "jinja2", "rich", "plotly", "tensorboardX"),
+    *("pyarrow", "wandb"),
+)
 
 
 def examine() -> Iterator[str]:

@@ -16,7 +16,8 @@ class Lacking:
         if name == {name!r}:
             raise {error}
 sys.meta_path.insert(0, Lacking)
-import sennit
+from sennit.cli import main
+sys.exit(main(["report", "run"]))
 """
 
 
@@ -25,6 +26,7 @@ import sennit
     [
         ("sennit._core", "ImportError('libdnnl.so.3: cannot open')", "or onednn (conda-forge)"),
         ("numpy", "ModuleNotFoundError('no numpy', name=name)", "`pip install numpy`"),
+        ("plotly", "ModuleNotFoundError('no plotly', name=name)", "`pip install plotly`"),
     ],
 )
 def test_what_is_missing_is_named_with_its_package(name, error, said):
