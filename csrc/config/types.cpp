@@ -50,6 +50,9 @@ void Site::reject(const Value& value, std::string_view hint) const {
 void reject_unknown(const std::string& name, const Value& value,
                     const std::vector<std::string>& names, Problems& problems) {
   const std::string shown = excerpt(name), typed = lowercase(shown);
+  // A file that is no config has thousands of these, and only the first are shown.
+  constexpr std::size_t kMostSearches = 50;
+  if (problems.count() >= kMostSearches) return problems.add(value.place, shown + " is not a key");
   // The right word in the wrong section counts as one slip.
   const auto slips = [&](const std::string& valid) {
     return std::min(edit_distance(typed, valid), edit_distance(leaf_of(typed), leaf_of(valid)) + 1);

@@ -14,6 +14,9 @@ set(patterns core/*.cpp config/*.cpp schedule/*.cpp storage/*.cpp data/token_*.c
   checkpoint/manifest.cpp checkpoint/verified_read.cpp)
 list(TRANSFORM patterns PREPEND ${root}/csrc/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+# Tracing the comparisons of the search for a nearest key would take half of the time.
+set_source_files_properties(${root}/csrc/config/scalars.cpp PROPERTIES
+  COMPILE_OPTIONS -fno-sanitize-coverage=trace-cmp)
 add_library(parsers STATIC ${sources})
 target_include_directories(parsers PUBLIC ${root}/csrc ${root}/tests/cpp)
 target_link_libraries(parsers PUBLIC fmt::fmt yaml-cpp::yaml-cpp nlohmann_json::nlohmann_json
