@@ -1,7 +1,8 @@
 """The training loop, for Python."""
 
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -47,7 +48,8 @@ class Trainer:
     def _run(self) -> _core.Trainer:
         if self._open is None:
             raise Refusal("this Trainer is closed")
-        return self._open
+        # A traceback keeps its frames' variables, which must not keep the run open after `close`.
+        return cast(_core.Trainer, weakref.proxy(self._open))
 
     @property
     def summary(self) -> str:
@@ -79,7 +81,7 @@ class Trainer:
     def __iter__(self) -> Iterator[StepResult]:
         """Trains on `data.train` until `last_step`."""
         while self.steps_done < self.last_step:
-            yield self._tracked(lambda: self._run.step())
+            yield self._tracked(lambda: self._run.step())  # noqa: PLW0108
 
     def step(self, tokens: ArrayLike, targets: ArrayLike) -> StepResult:
         """Trains on this data rank's share of a batch: sequences by `data.seq_len`.
@@ -126,11 +128,11 @@ class Trainer:
 
     def close(self) -> None:
         """Waits for the saves under way, but begins none. Frees the memory and `run.dir`."""
-        run, self._open = self._open, None
         try:
-            if run is not None:
-                run.finish_saving()
+            if self._open is not None:
+                self._open.finish_saving()
         finally:
+            self._open = None
             self._trackers.close()
 
     def __enter__(self) -> Self:

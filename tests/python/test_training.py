@@ -325,6 +325,16 @@ def test_a_bad_batch_is_refused_and_costs_no_step(tokens, targets, message):
         assert trainer.step(TOKENS.astype("u1"), TOKENS.tolist()).step == 1
 
 
+def test_a_kept_exception_does_not_keep_a_closed_run_open():
+    kept = []
+    for mistake in (lambda t: t.step(TOKENS / 2, TOKENS), lambda t: t.step(TOKENS[:3], TOKENS[:3])):
+        with pytest.raises(Refusal, match="sequences") as refusal, Trainer(tiny()) as trainer:
+            trainer.step(TOKENS, TOKENS)
+            mistake(trainer)
+        kept.append(refusal)
+    assert Trainer(tiny()).step(TOKENS, TOKENS).step == 1
+
+
 def test_a_batch_in_which_nothing_counts_has_no_loss():
     result = Trainer(tiny()).step(TOKENS, np.full_like(TOKENS, IGNORED))
     assert (result.loss, result.grad_norm, result.skipped) == (0, 0, False)
