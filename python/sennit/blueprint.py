@@ -40,6 +40,11 @@ def make_blueprint(config: Config, model: nn.Model | None, weights: bool = True)
     if model is not None:
         if sources:
             raise Refusal(f"there are two models, the Trainer's and {sources[0]}; remove one")
+        for key in (*SHAPE_KEYS, "args"):
+            if key != "init_std" and config[f"model.{key}"] not in (None, {}):
+                raise Refusal(
+                    f"model.{key} has no effect on a model given to the Trainer; remove it"
+                )
         described = Description(lora=Lora.from_config(config))
         init_std = config["model.init_std"] or Shape.init_std
         traced = trace(model, config["data.seq_len"], init_std, described.adapters)

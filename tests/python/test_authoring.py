@@ -111,6 +111,11 @@ def test_mistakes_in_how_blocks_fit_together():
         build(model)
     with pytest.raises(Refusal, match="two models"):
         Trainer(tiny(), Around())
+    with pytest.raises(Refusal, match="model.dropout has no effect"):
+        build(Around(), {"model.dropout": 0.1})
+    model.forward = lambda tokens: 2 * model.head(model.embed(tokens))
+    with pytest.raises(Refusal, match="Around.forward would never be called"):
+        build(model)
 
 
 def test_an_authors_own_exception_keeps_its_traceback():
@@ -153,6 +158,7 @@ LAYOUTS = [
 def test_an_authors_ops_losses_and_metrics_are_the_same_in_any_layout():
     short = {"train.steps": 2, "train.micro_batch": 2, "optimizer.eps": 1e-3, "watch": [1]}
     short |= {"data.validation": "validation", "optimizer.lr": 0.003, "debug.shuffle_order": 1}
+    short |= {"train.global_batch": 4, "train.eval_batches": 1}
     names = ["terms of the loss, and metrics", "a loss of its own", *range(1000, 1010)]
     models = {name: short | {"sketch": name} for name in names}
     cases = {

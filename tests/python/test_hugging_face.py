@@ -96,6 +96,13 @@ def test_rotary_settings_as_transformers_4_and_5_write_them(scaling):
     assert pretrained().step(TOKENS, TARGETS).loss == pytest.approx(expected)
 
 
+def test_an_original_length_beside_the_scaling_wins_as_in_transformers():
+    publish("llama", None, {"model.rope_theta": 20, "model.rope_scaling": LLAMA3_SCALING})
+    expected, key = Published(FOLDER).loss(TOKENS, TARGETS), "original_max_position_embeddings"
+    edit_config(rope_scaling=LLAMA3_SCALING | {key: 8}, **{key: LLAMA3_SCALING[key]})
+    assert pretrained().step(TOKENS, TARGETS).loss == pytest.approx(expected)
+
+
 def test_a_config_may_replace_a_scaling_that_is_not_implemented():
     publish()
     expected = Published(FOLDER).loss(TOKENS, TARGETS)
@@ -167,6 +174,10 @@ def test_a_checkpoint_wins_over_the_pretrained_weights():
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"attention_bias": True}, "attention_bias is True"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("gpt2", {"is_causal": False}, "is_causal is False"),
+        ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Own"}}, "auto_map names code"),
         ("llama", {"hidden_size": "32"}, "hidden_size cannot be '32'"),
         ("llama", {"attention_dropout": 1.5}, "attention_dropout cannot be 1.5"),
         ("llama", {"rope_theta": 0}, "rope_theta cannot be 0"),

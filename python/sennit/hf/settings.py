@@ -39,6 +39,13 @@ _LLAMA_DEFAULTS = {"norm_eps": 1e-6, "rope_theta": 10000.0}
 _LLAMA_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
 # Qwen's window applies to some layers alone, which we do not implement.
 _QWEN_FIXED = _LLAMA_FIXED | {"use_sliding_window": False}
+# transformers heeds these in any model, though it writes none of them by itself.
+_ALWAYS_FIXED = {
+    "quantization_config": None,
+    "is_causal": True,
+    "per_layer_config": None,
+    "transformers_weights": None,
+}
 _GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
 _DIALECTS = {
@@ -100,9 +107,14 @@ def read_settings(
     shape = dict(dialect.defaults)
     if "rope_theta" in dialect.keys:
         shape["rope_scaling"] = _take_rope(flat, where, "rope_scaling" in overridden)
-    for key, value in (*dialect.fixed.items(), ("quantization_config", None)):
+    for key, value in {**dialect.fixed, **_ALWAYS_FIXED}.items():
         if flat.get(key, value) != value:
             raise Refusal(f"{where}: {key} is {flat[key]!r}, and only {value!r} is implemented")
+    if isinstance(code := flat.get("auto_map"), dict) and "AutoModelForCausalLM" in code:
+        raise Refusal(
+            f"{where}: auto_map names code of the model's own, which is never run; remove it if "
+            f"the model is a plain {family}"
+        )
 
     for ours, theirs in dialect.keys.items():
         if (value := flat.get(theirs)) is not None:
@@ -128,8 +140,9 @@ def _take_rope(settings: dict[str, Any], where: str, overridden: bool) -> dict[s
     settings |= moved
     scaling = {k: v for k, v in rope.items() if k not in moved}
     if scaling.get("rope_type", scaling.get("type")) in ("llama3", "yarn"):
-        original = settings.get("max_position_embeddings")
-        scaling.setdefault("original_max_position_embeddings", original)
+        original = "original_max_position_embeddings"
+        scaling.setdefault(original, settings.get("max_position_embeddings"))
+        scaling[original] = settings.get(original, scaling[original])  # this one wins
     return None if overridden else check_scaling(scaling, f"{where}: {key}")
 
 

@@ -92,6 +92,11 @@ def trace(
     for part in ("embed", "blocks", "head"):
         if not isinstance(model, Model) or not hasattr(model, part):
             raise _core.Refusal(f"{type(model).__name__} has to be an nn.Model that sets {part}")
+    if hasattr(model, "forward"):
+        raise _core.Refusal(
+            f"{type(model).__name__}.forward would never be called; an nn.Model runs its embed, "
+            "blocks and head in turn, so move that code into them"
+        )
     traced, adapters = _core.Model(), adapt(model)
     ids = _declare(traced, model, init_std, adapters)
     recorder = Recorder(seq_len, ids, traced, {each.weight: each for each in adapters.values()})
