@@ -15,6 +15,7 @@ from sennit.cli import main
 from sennit.hf.export import export
 from test_authoring import Around, Layer
 from test_hugging_face import FOLDER, TARGETS, TOKENS, pretrained, publish
+from test_offload import MODES
 
 pytestmark = pytest.mark.usefixtures("workspace")
 LORA = {"lora.rank": 3, "lora.alpha": 5, "optimizer.lr": 0.03}
@@ -129,6 +130,23 @@ def test_a_run_resumes_and_samples_with_its_adapters(capsys):
     assert samples[0] == samples[1] != samples[2]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_offload_changes_no_bit_and_a_run_resumes_under_any(precision):
+    publish()
+
+    def losses(run, modes):
+        found = []
+        for mode in modes:
+            with pretrained(LORA, MODES[mode], {"run.dir": run, "run.precision": precision}) as t:
+                found.append(t.step(TOKENS, TARGETS).loss)
+                t.save()
+        return found
+
+    modes = [*MODES, "nvme", "none"]
+    with pretrained(LORA, {"run.precision": precision}) as trainer:
+        assert losses("moved", modes) == [trainer.step(TOKENS, TARGETS).loss for _ in modes]
+
+
 def test_adapters_may_be_added_to_the_weights_of_a_run():
     with Trainer(tiny()) as trainer:
         trainer.step(TOKENS, TARGETS)
@@ -184,9 +202,10 @@ def test_an_adapter_never_replaces_a_model():
 LAYOUTS = {
     "tensor": {"parallel.tensor": 4},
     "tensor alone": {"parallel.tensor": 4, "parallel.sequence": False, "train.recompute": "full"},
-    "ZeRO 2": {"parallel.zero": 2, "parallel.shard_group": 2},
+    "ZeRO 2": {"parallel.zero": 2, "parallel.shard_group": 2, "train.micro_batch": 1},
     "tensor and ZeRO 3": {"parallel.tensor": 2, "parallel.zero": 3, "train.recompute": "selective"},
-    "pipeline and ZeRO 3": {"parallel.pipeline": 2, "parallel.zero": 3},
+    "pipeline and ZeRO 3": {"parallel.pipeline": 2, "parallel.zero": 3, "train.micro_batch": 1},
+    "ZeRO 3 on NVMe": {"parallel.tensor": 2, "parallel.zero": 3} | MODES["nvme"],
     "zero bubble": {
         "parallel.pipeline": 2,
         "parallel.tensor": 2,
@@ -202,10 +221,11 @@ MODELS = {
 
 def test_a_layout_changes_nothing():
     publish("qwen3")
-    short = {"model.layers": 2, "model.init_std": 0.15, "train.steps": 3, "watch": [3]}
+    short = {"model.layers": 2, "model.init_std": 0.15, "train.steps": 2, "watch": [2]}
     # With the usual eps, Adam makes a whole step of a gradient that is only rounding.
     short |= LORA | {"optimizer.eps": 1e-3, "optimizer.lr": 0.01}
-    short |= {"data.validation": "validation", "train.eval_every": 2, "train.micro_batch": 2}
+    short |= {"data.validation": "validation", "train.eval_every": 2, "train.eval_batches": 1}
+    short |= {"train.global_batch": 4, "train.micro_batch": 2}
     models = {name: short | model for name, model in MODELS.items()}
     models["published"] = short | NO_MODEL | {"model.pretrained": str(FOLDER)}
     cases = {
@@ -217,3 +237,17 @@ def test_a_layout_changes_nothing():
     for model, layout in cases:
         print(model, layout)
         assert_matches(ours[model, layout], exact[model])
+
+
+def test_a_run_under_zero_3_resumes_under_another_layout():
+    publish("qwen3")
+    run = NO_MODEL | LORA | {"model.pretrained": str(FOLDER), "optimizer.eps": 1e-3}
+    run |= {"train.steps": 3, "watch": [3]}
+    moved = run | {"run.dir": "moved", "checkpoint.every": 1}
+    cases = {
+        "first": moved | {"parallel.zero": 3, "train.stop_at": 2},
+        "then": moved | {"parallel.tensor": 2} | MODES["nvme"],
+    }
+    resumed = observe(2, cases)["then"]
+    assert list(resumed.results) == [3]
+    assert_matches(resumed, observe(1, {"straight": run})["straight"])
