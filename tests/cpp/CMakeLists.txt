@@ -16,3 +16,7 @@ foreach(name core config graph schedule program planner device comm storage data
     include(${name}/extra.cmake OPTIONAL)
   endif()
 endforeach()
+
+add_executable(new_op ${PROJECT_SOURCE_DIR}/examples/new_op.cpp)
+target_link_libraries(new_op PRIVATE sennit_graph sennit_device)
+add_test(NAME new_op COMMAND new_op)
