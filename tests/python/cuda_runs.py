@@ -69,7 +69,9 @@ def train(settings, environment):
     with mock.patch.dict(os.environ, variables), Trainer(config) as trainer:
         steps = [(step.loss, step.grad_norm) for step in trainer]
         tensors = {"losses": [loss for loss, _ in steps], "norms": [norm for _, norm in steps]}
-        for name in find_family(model.family).build(model.shape, model.args).parameters():
+        built = find_family(model.family).build(model.shape, model.args)
+        factors = [f"{layer}.lora_{half}" for layer in model.adapters(built) for half in "ab"]
+        for name in factors or built.parameters():
             tensors[name] = trainer.parameter(name).tolist()
             tensors[f"gradient of {name}"] = trainer.gradient(name).tolist()
         return {"summary": trainer.summary, "tensors": tensors}

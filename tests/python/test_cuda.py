@@ -72,6 +72,19 @@ def test_one_rank_trains_as_the_cpu_does(on_harness):
 
 
 @needs_harness
+def test_lora_and_an_authors_ops_train_as_the_cpu_does(on_harness):
+    models = [
+        {"model.family": "qwen3", "lora.rank": 3, "lora.dropout": 0.1},
+        {"model.family": f"{ROOT}/examples/own_loss.py:Smoothed"},
+    ]
+    small = {"model.layers": 1, "train.global_batch": 2}
+    configs = [small | model | {"run.precision": p} for model in models for p in ("fp32", "bf16")]
+    outcomes = train_on(1, [(settings, ORDERS[0]) for settings in configs], on_harness)
+    for settings, outcome in zip(configs, outcomes, strict=True):
+        assert_matches_cpu([outcome], settings)
+
+
+@needs_harness
 def test_tensor_pipeline_and_zero_3_train_as_the_cpu_does(on_harness):
     fp32, bf16 = EVERY_AXIS, EVERY_AXIS | MODELS["qwen2 in bf16"]
     one_gpu_a_task = {"CUDA_VISIBLE_DEVICES": "{rank}"}
