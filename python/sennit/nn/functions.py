@@ -116,6 +116,8 @@ def rotary(
     """
     if head_dim < 2 or head_dim % 2:
         refuse(f"rotary needs an even head_dim, not {head_dim}")
+    if not theta > 0:
+        refuse(f"rotary needs a positive theta, not {theta}")
     scaling = check_scaling(scaling, author_line())
     table = partial(rotations, recorder().seq_len, head_dim, theta, scaling)
     turns = Tensor(recorder().constant(("rotary", head_dim, theta, str(scaling)), table))
@@ -131,8 +133,8 @@ def attention(
     """
     if not isinstance(window, int | np.integer) or not 0 <= window < 2**31:
         refuse(f"a window is a number of tokens, or 0 for none, not {window!r}")
-    if head_dim < 1:
-        refuse(f"head_dim has to be positive, not {head_dim}")
+    if head_dim < 1 or head_dim % 1:
+        refuse(f"head_dim has to be a whole number from 1 up, not {head_dim}")
     _check_rate(dropout)
     site, scale = recorder().random_site(), head_dim**-0.5
     return apply(

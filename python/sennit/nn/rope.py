@@ -94,4 +94,4 @@ def rotations(
     scale = _SCALINGS[settings.pop("rope_type", "default")]
     rates, length = scale(theta ** -(np.arange(0, head_dim, 2) / head_dim), theta, **settings)
     angles = np.outer(np.arange(positions), rates)
-    return length * np.hstack([np.cos(angles), np.sin(angles)])
+    return np.hstack([length * np.cos(angles), length * np.sin(angles)])

@@ -107,6 +107,15 @@ class Tensor:
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
 
+    def __eq__(self, other: object) -> bool:
+        """Python's own answer would make `x * (x != 0)` a product with 1."""
+        are_parameters = isinstance(self, Parameter) and isinstance(other, Parameter)
+        if isinstance(other, Tensor | _Number) and not are_parameters:
+            refuse("a tensor has no value while the model is traced, so it cannot be compared")
+        return self is other
+
+    __hash__ = object.__hash__
+
     def __bool__(self) -> NoReturn:  # noqa: PLE0304
         refuse("a tensor has no value while the model is traced, so it cannot be a condition")
 
