@@ -63,8 +63,8 @@ def make_blueprint(config: Config, model: nn.Model | None, weights: bool = True)
     if folder is None or not has_weights:
         return Blueprint(traced, described, tokenizer)
     shapes = {name: parameter.shape for name, parameter in model.parameters().items()}
-    weights = PretrainedWeights(folder, described.family, shapes)
-    return Blueprint(traced, described, tokenizer, weights, carried_files(folder))
+    published = PretrainedWeights(folder, described.family, shapes)
+    return Blueprint(traced, described, tokenizer, published, carried_files(folder))
 
 
 def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) -> Description:
@@ -83,6 +83,9 @@ def _describe(config: Config, folder: Path | None, tokenizer: Tokenizer | None) 
         implied |= published
         token_ids |= {key: value for key, value in settings.items() if key.endswith("_token_id")}
     family = find_family(name)
+    if "rope_theta" not in family.lacks:
+        # Rotary positions have no end, but a server holds an export to the length that it states.
+        implied["max_positions"] = max(implied["max_positions"], config["data.seq_len"])
     for key in family.lacks:
         if key in given:
             raise Refusal(f"model.{key} is set, but {name} has no such setting; remove it")

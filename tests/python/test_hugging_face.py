@@ -123,6 +123,14 @@ def test_mistrals_window_is_the_one_in_its_config(window):
     assert Published("again").config["sliding_window"] == window
 
 
+@pytest.mark.parametrize("seq_len", [SEQ_LEN // 2, 2 * SEQ_LEN])
+def test_an_export_states_the_longest_sequence_that_it_was_trained_on(seq_len):
+    publish()
+    pretrained({"data.seq_len": seq_len}).save()
+    export("tuned", Path("again"), None)
+    assert Published("again").config["max_position_embeddings"] == max(seq_len, SEQ_LEN)
+
+
 def test_a_setting_that_the_family_lacks_is_refused():
     with pytest.raises(Refusal, match="model.sliding_window is set, but llama has no such"):
         Trainer(tiny({"model.sliding_window": 4}))
