@@ -44,7 +44,8 @@ def curve_chart(runs: Sequence[Run], field: str) -> Chart:
     x: dict[str, Any] = {"title": {"text": "step", "standoff": 4}, "hoverformat": ",d"}
     x |= {"range": [first - margin, last + margin]}
     marks = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-    return chart(data, x, y, 300, yaxis2=marks, hovermode="x", showlegend=len(runs) > 1)
+    height = 280 + 20 * min(len(runs), 12)  # the legend may take a line for each
+    return chart(data, x, y, height, yaxis2=marks, hovermode="x", showlegend=len(runs) > 1)
 
 
 def _in_bins(values: Column) -> Column:
