@@ -64,6 +64,8 @@ void bind_data(py::module_& module) {
       .def("add_conversations", &add_conversations);
   py::class_<TrainingData>(module, "TrainingData")
       .def(py::init(&open_training))
+      .def_property_readonly("per_epoch",
+                             [](const TrainingData& data) { return data.blend().per_epoch(); })
       .def("foresee", &foresee)
       .def("read", &read);
 }

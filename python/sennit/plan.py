@@ -10,6 +10,8 @@ from sennit import _core
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.config import Config
+from sennit.data import tokenize
+from sennit.tokenizer import Tokenizer
 
 _SHIPPED = Path(__file__).with_name("clusters")
 _LAYOUTS_SHOWN = 10
@@ -35,7 +37,7 @@ def predict(config: Config, ranks: int, cluster: str | None = None, trace: bool 
     """
     planner, common = _open(config, ranks, cluster)
     prediction, events = planner.predict(trace)
-    plan = _complete(config, prediction) | common
+    plan = _complete(config, common["steps"], prediction) | common
     if not plan["fits"]:
         plan["nearest_fit"] = planner.nearest_fit()
     if trace:
@@ -47,7 +49,7 @@ def search(config: Config, ranks: int, cluster: str | None = None) -> Plan:
     """The plan of the fastest layout that fits, with the ranked layouts under "search"."""
     planner, common = _open(config, ranks, cluster)
     rows = [
-        _complete(config, prediction) | {"overrides": overrides}
+        _complete(config, common["steps"], prediction) | {"overrides": overrides}
         for overrides, prediction in planner.search(_LAYOUTS_SHOWN)
     ]
     if not rows:
@@ -64,7 +66,7 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
     """The planner, and what all of its plans have in common."""
     if ranks > _MOST_RANKS:
         raise Refusal(f"--ranks is {ranks}, and the most that can be planned is {_MOST_RANKS}")
-    model = make_blueprint(config, None, weights=False).model
+    blueprint = make_blueprint(config, None, weights=False)
     schedule = config["parallel.schedule"]
     table = _read(Path(schedule), 256, "parallel.schedule") if schedule.endswith(".csv") else b""
     if name is None:
@@ -74,12 +76,13 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
         cluster = _core.Cluster(measure_quickly(config, ranks), name)
     else:
         cluster = _core.Cluster(read_cluster(name), name)
-    planner = _core.Planner(config._core, model, ranks, table, cluster)
+    planner = _core.Planner(config._core, blueprint.model, ranks, table, cluster)
     return planner, {
         "cluster": name,
         "ranks": ranks,
         "parameters": planner.parameters,
         "room": planner.room,
+        "steps": _count_steps(config, blueprint.tokenizer),
     }
 
 
@@ -100,18 +103,16 @@ def _read(file: Path, most_mib: int, setting: str) -> bytes:
     return text
 
 
-def _complete(config: Config, prediction: Plan) -> Plan:
+def _complete(config: Config, steps: int | None, prediction: Plan) -> Plan:
     seconds = prediction["step_seconds"]
-    steps = _count_steps(config)
     return {
         "step_seconds": seconds,
         "tokens_per_second": config["train.global_batch"] * config["data.seq_len"] / seconds,
-        "steps": steps,
         "total_seconds": steps and steps * seconds,
     } | prediction
 
 
-def _count_steps(config: Config) -> int | None:
+def _count_steps(config: Config, tokenizer: Tokenizer | None) -> int | None:
     """None for a length in epochs of data that is not at hand."""
     if config["train.steps"] is not None:
         return int(config["train.steps"])
@@ -119,7 +120,8 @@ def _count_steps(config: Config) -> int | None:
     if config["train.tokens"] is not None:
         return int(-(-config["train.tokens"] // (batch * config["data.seq_len"])))
     try:
-        samples = config["train.epochs"] * _core.TrainingSamples(config._core).per_epoch
+        data = _core.TrainingData(config._core, tokenize(config, tokenizer, training=True))
     except _core.Error:
         return None
+    samples: float = config["train.epochs"] * data.per_epoch
     return math.ceil(max(1, round(samples)) / int(batch))

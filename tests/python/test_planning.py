@@ -48,6 +48,15 @@ def test_planned_memory_is_what_the_trainer_allocates():
     assert planned["tokens_per_second"] == pytest.approx(8 * 16 / planned["step_seconds"])
 
 
+def test_a_length_in_epochs_is_counted_where_the_data_is_at_hand(plan):
+    epochs = {"train.steps": None, "train.epochs": 2.5}
+    with Trainer(tiny(epochs)) as trainer:
+        steps = trainer.last_step
+    words = ["--ranks", "1", "train.steps=null", "train.epochs=2.5"]
+    assert plan(*words)["steps"] == steps
+    assert plan(*words, "data.train=absent")["total_seconds"] is None
+
+
 @pytest.mark.parametrize("cluster", ["dgx-a100", "dgx-h100", "dgx-h200"])
 def test_a_shipped_config_is_planned_without_its_data(sennit, monkeypatch, cluster):
     monkeypatch.delenv("DATA", raising=False)
