@@ -9,6 +9,8 @@ from typing import NoReturn
 from sennit._core import Refusal
 
 _COLUMNS = "SENNIT_TERMINAL_COLUMNS"
+# Open MPI 4's --quiet, which Open MPI 5 refuses as an option.
+_QUIET = {"OMPI_MCA_orte_execute_quiet": "1"}
 
 
 def under_launcher() -> bool:
@@ -37,9 +39,9 @@ def mpirun_command(
     mpirun = shutil.which("mpirun")
     if mpirun is None:
         raise Refusal(f"{user} needs mpirun in PATH; install openmpi-bin, or load your MPI module")
-    environment = os.environ | {_COLUMNS: str(terminal_columns() or "")}
+    environment = _QUIET | os.environ | {_COLUMNS: str(terminal_columns() or "")}
     if os.geteuid() == 0:  # as in most containers
         environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     # Unbound, since mpirun would confine all of a rank's threads to one core.
-    options = ["-n", str(ranks), "--oversubscribe", "--bind-to", "none", "--quiet"]
+    options = ["-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
     return [mpirun, *options, sys.executable, "-P", *arguments], environment

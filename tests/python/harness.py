@@ -48,6 +48,7 @@ NO_MODEL = dict.fromkeys(key for key in TINY if key.startswith("model."))
 _MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_orte_execute_quiet": "1",
     # Probing for network hardware is most of a short job's time.
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
@@ -121,7 +122,7 @@ def start(*words, ranks=1, env=None, **options):
     """Starts Python with these arguments, under mpirun if there are several ranks."""
     command = [sys.executable, *words]
     if ranks > 1:
-        launcher = ["mpirun", "-n", str(ranks), "--oversubscribe", "--bind-to", "none", "--quiet"]
+        launcher = ["mpirun", "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
         command = launcher + command
     env = os.environ | _MPI_SETTINGS | {"OPENBLAS_NUM_THREADS": "1"} | (env or {})
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
