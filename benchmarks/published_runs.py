@@ -3,7 +3,6 @@
 The CSV has a row for each run, with the columns name, gpu, gpus, layers, hidden, ffn, heads,
 kv_heads, vocab, seq_len, tp, pp, cp, chunks_per_rank, schedule, zero_stage, recompute, micro_batch,
 global_batch, precision and note, and one of step_seconds, tokens_per_s_per_gpu and tflops_per_gpu.
-Every third model of a cluster is held out: --fit does not see it.
 """
 
 import argparse
@@ -11,6 +10,7 @@ import csv
 import re
 import statistics
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,14 +36,13 @@ SCHEDULES = {
     "zb-1p": "zero-bubble",
     "zb-v": "zero-bubble-v",
 }
-# What --fit moves in a cluster file: the number that follows each of these.
+# What --fit moves in a cluster file: the numbers in each group. A rate's cost is its inverse.
 CONSTANTS = {
-    "products, TFLOP/s": r'"linear\*", tflops: ',
-    "attention, TFLOP/s": r'"attention\*", tflops: ',
-    "other kernels, GB/s": r"\n +bandwidth: ",
-    "inside a node, GB/s": r"  node: \{bandwidth: ",
-    "between nodes, GB/s": r"network: \{bandwidth: ",
-    "spread of the devices": r"spread: ",
+    "products, TFLOP/s": (r'"linear\*", tflops: (\d+)', -1),
+    "products, half lengths": (r'"linear\*".*half: (\[.*\])', 1),
+    "attention, TFLOP/s": (r'"attention\*", tflops: (\d+)', -1),
+    "other kernels, GB/s": (r"\n +bandwidth: (\d+)", -1),
+    "spread of the devices": (r"spread: ([\d.]+)", 1),
 }
 
 
@@ -54,7 +53,7 @@ class Run:
     ranks: int
     config: sennit.Config
     seconds: float
-    held_out: bool
+    model: tuple[str, str]
 
     def error(self, cluster: str) -> float:
         return float(predict(self.config, self.ranks, cluster)["step_seconds"] / self.seconds - 1)
@@ -109,67 +108,74 @@ def read_runs(file: Path) -> tuple[list[Run], int]:
     """The runs that Sennit can express on a shipped cluster, and the number of the others."""
     with file.open(newline="", encoding="utf-8-sig") as stream:
         rows = list(csv.DictReader(stream))
-    models: dict[str, list[tuple[str, str]]] = {}
     runs = []
     for row in rows:
         is_known = row["gpu"] in CLUSTERS and row["schedule"] in SCHEDULES
         if not is_known or row["precision"] == "fp8" or row["cp"] not in ("", "1"):
             continue
         cluster, model = CLUSTERS[row["gpu"]], (row["layers"], row["hidden"])
-        seen = models.setdefault(cluster, [])
-        if model not in seen:
-            seen.append(model)
         config = sennit.load_config(None, settings_of(row))
-        held_out = seen.index(model) % 3 == 2
         runs.append(
-            Run(row["name"], cluster, int(row["gpus"]), config, published_seconds(row), held_out)
+            Run(row["name"], cluster, int(row["gpus"]), config, published_seconds(row), model)
         )
     return runs, len(rows) - len(runs)
 
 
-def fit(cluster: str, runs: list[Run], rounds: int = 3) -> None:
-    """Gauss-Newton on the absolute errors, with a pull towards the file's present values."""
-    text = (SHIPPED / f"{cluster}.yaml").read_text()
-    patterns = [re.compile(f"({before})([0-9.]+)") for before in CONSTANTS.values()]
-    start = np.log([float(pattern.findall(text)[0][1]) for pattern in patterns])
+def with_cost(text: str, constant: str, factor: float) -> str:
+    """The cluster file in which what the constant governs takes `factor` times as long."""
+    pattern, power = CONSTANTS[constant]
+    found = re.search(pattern, text)
+    scaled = re.sub(r"[\d.]+", lambda number: f"{float(number[0]) * factor**power:.5g}", found[1])
+    return text[: found.start(1)] + scaled + text[found.end(1) :]
 
-    def errors(values: np.ndarray) -> np.ndarray:
-        changed = text
-        for pattern, value in zip(patterns, np.exp(values), strict=True):
-            changed = pattern.sub(rf"\g<1>{value:.4f}", changed, count=1)
+
+def robust_step(slopes: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Least Cauchy loss, as some runs are bound by their trainer, with a pull towards no step."""
+    step, pull, scale = np.zeros(slopes.shape[1]), 4 * np.eye(slopes.shape[1]), 0.05
+    for _ in range(100):
+        weighted = slopes.T / ((errors + slopes @ step) ** 2 + scale**2)
+        step = np.linalg.solve(weighted @ slopes + pull, -weighted @ errors)
+    return step
+
+
+def fit(cluster: str, runs: list[Run]) -> None:
+    """A step's time is nearly linear in each cost, so one set of slopes serves every fit."""
+
+    def errors(text: str) -> np.ndarray:
         with tempfile.NamedTemporaryFile("w") as file:
-            print(changed, file=file, flush=True)
-            return np.log1p([run.error(file.name) for run in runs])
+            print(text, file=file, flush=True)
+            return np.array([run.error(file.name) for run in runs])
 
-    values, pull, nudge = start.copy(), np.eye(len(start)), 0.05
-    for _ in range(rounds):
-        now = errors(values)
-        slopes = np.array([errors(values + nudge * unit) - now for unit in pull]).T / nudge
-        step = np.zeros_like(values)
-        for _ in range(20):
-            weighted = slopes.T / np.maximum(np.abs(now + slopes @ step), 0.02)
-            step = np.linalg.solve(weighted @ slopes + pull, start - values - weighted @ now)
-        values += step
-    for name, value in zip(CONSTANTS, np.exp(values), strict=True):
-        print_row(cluster, name, f"{value:.3g}" if value < 1 else f"{value:.0f}")
+    text, nudge = (SHIPPED / f"{cluster}.yaml").read_text(), 0.25
+    now = errors(text)
+    slopes = np.array([errors(with_cost(text, c, 1 + nudge)) - now for c in CONSTANTS]).T / nudge
+    print_header("constant", "best value")
+    for name, step in zip(CONSTANTS, robust_step(slopes, now), strict=True):
+        print_row(name, re.search(CONSTANTS[name][0], with_cost(text, name, 1 + step))[1])
+
+    unseen = []
+    for model in {run.model for run in runs}:
+        own = np.array([run.model == model for run in runs])
+        unseen += list(now[own] + slopes[own] @ robust_step(slopes[~own], now[~own]))
+    print(f"\nWith its model left out of the fit, a run's median error is {median(unseen)}.")
+
+
+def median(errors: list[float]) -> str:
+    return f"{statistics.median(map(abs, errors)):.1%}"
 
 
 def report(runs: list[Run], left_out: int) -> None:
-    print_header("run", "cluster", "held out", "published s", "error")
-    errors = []
+    print_header("run", "cluster", "published s", "error")
+    errors: dict[str, list[float]] = defaultdict(list)
     for run in runs:
-        errors.append((run, run.error(run.cluster)))
-        held = "yes" if run.held_out else ""
-        print_row(run.name, run.cluster, held, f"{run.seconds:.3g}", f"{errors[-1][1]:+.1%}")
+        errors[run.cluster].append(run.error(run.cluster))
+        print_row(run.name, run.cluster, f"{run.seconds:.3g}", f"{errors[run.cluster][-1]:+.1%}")
+    errors["all"] = [error for each in errors.values() for error in each]
 
-    def summary(cluster: str, *kinds: bool) -> str:
-        found = [abs(e) for r, e in errors if cluster in (r.cluster, "all") and r.held_out in kinds]
-        return f"{statistics.median(found):.1%} of {len(found)}" if found else ""
-
-    print(f"\n{left_out} runs cannot be expressed. The median error of the others:\n")
-    print_header("cluster", "all runs", "fitted", "held out")
-    for name in [*sorted({run.cluster for run in runs}), "all"]:
-        print_row(name, summary(name, False, True), summary(name, False), summary(name, True))
+    print(f"\n{left_out} runs cannot be expressed. The others:\n")
+    print_header("cluster", "runs", "median error")
+    for name, each in errors.items():
+        print_row(name, len(each), median(each))
 
 
 def main() -> None:
@@ -181,7 +187,7 @@ def main() -> None:
     arguments = parser.parse_args()
     runs, left_out = read_runs(arguments.csv)
     if arguments.fit:
-        fit(arguments.fit, [r for r in runs if r.cluster == arguments.fit and not r.held_out])
+        fit(arguments.fit, [run for run in runs if run.cluster == arguments.fit])
     else:
         report(runs, left_out)
 

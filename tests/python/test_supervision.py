@@ -153,6 +153,7 @@ def linger_between_steps():
 
 def swallow_a_full_disk():
     with Trainer(tiny(ENDLESS)) as trainer:
+        next(iter(trainer))  # the other files are written by now
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         with pytest.raises(sennit.Error):
             list(trainer)

@@ -2,20 +2,20 @@
 device:
   kind: cuda
   memory: 75GiB
-  spread: 0.03
+  spread: 0.028
   speeds:
     - precision: bf16
       peak_tflops: 312
-      bandwidth: 1200GB
+      bandwidth: 950GB
       launch_us: 5
       kernels:
-        - {match: "linear*", tflops: 260, half: [64, 64, 64], tile: 64}
-        - {match: "attention*", tflops: 100, half: [512, 32, 0], tile: 32}
+        - {match: "linear*", tflops: 250, half: [64, 64, 64], tile: 64}
+        - {match: "attention*", tflops: 90, half: [2048, 32, 0], tile: 32}
         - {match: adamw, bandwidth: 1600GB}
     - {precision: fp32, peak_tflops: 19.5, bandwidth: 1600GB, launch_us: 5}
 node: {ranks: 8, cores: 128, memory: 2TB, bandwidth: 250GB}
 links:
   host: {bandwidth: 12GB, latency_us: 10}
-  node: {bandwidth: 220GB, latency_us: 8}
+  node: {bandwidth: 225GB, latency_us: 8}
   network: {bandwidth: 160GB, latency_us: 25}
 nvme: {capacity: 30TB, read: 25GB, write: 20GB}
