@@ -42,7 +42,9 @@ def compare(
 
 def fio(direction: str, directory: str) -> float:
     with tempfile.TemporaryDirectory(dir=directory) as folder:
-        command = ["fio", "--name=peer", f"--size={STREAMED_BYTES}", "--output-format=json"]
+        # Huge pages, like ours: through small ones it gets a third as much.
+        command = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "fio"]
+        command += ["--name=peer", f"--size={STREAMED_BYTES}", "--output-format=json"]
         command += ["--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=32"]
         # Like ours, the timed passes follow one that has written the file.
         for options in (["--rw=write"], [f"--rw={direction}", "--loops=3"]):

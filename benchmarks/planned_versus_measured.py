@@ -1,6 +1,7 @@
 """The planner's step time beside the measured one on this machine, as a Markdown table.
 
-The last row of each workload is the layout that `sennit plan --search` picks for two ranks.
+The last row of each workload is the layout that `sennit plan --search` picks for two ranks. The layouts
+are run in turn, several times, and each counts by its fastest run.
 """
 
 import argparse
@@ -36,7 +37,7 @@ def sennit(*words: object) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def compare(name: str, cluster: Path, steps: int, folder: Path) -> None:
+def compare(name: str, cluster: Path, steps: int, rounds: int, folder: Path) -> None:
     workload = WORKLOADS[name]
     config = folder / "run.yaml"
     config.write_text(json.dumps(config_of(workload, folder, steps)))
@@ -47,11 +48,15 @@ def compare(name: str, cluster: Path, steps: int, folder: Path) -> None:
         )
 
     pick = " ".join(["2", *plan("2", "--search")["overrides"]])
-    for label, layout in [*((each, each) for each in LAYOUTS), (f"search: {pick}", pick)]:
-        ranks, *overrides = layout.split()
-        planned = plan(ranks, *overrides)["step_seconds"]
-        run = measure(workload, int(ranks), overrides, steps)
-        seconds = workload.batch * workload.seq / run.tokens_per_second
+    layouts = {each: each.split() for each in LAYOUTS} | {f"search: {pick}": pick.split()}
+    rates = dict.fromkeys(layouts, 0.0)
+    for _ in range(rounds):
+        for label, (ranks, *overrides) in layouts.items():
+            run = measure(workload, int(ranks), overrides, steps)
+            rates[label] = max(rates[label], run.tokens_per_second)
+    for label, words in layouts.items():
+        planned = plan(*words)["step_seconds"]
+        seconds = workload.batch * workload.seq / rates[label]
         error = f"{planned / seconds - 1:+.1%}"
         print_row(name, f"`{label}`", f"{planned:.3f}", f"{seconds:.3f}", error)
 
@@ -61,6 +66,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["llama-32m"], help=", ".join(WORKLOADS))
     parser.add_argument("--cluster", type=Path, help="of this machine; else it is calibrated first")
     parser.add_argument("--steps", type=int, default=4, help="timed in each run")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         cluster = arguments.cluster or Path(folder, "cluster.yaml")
@@ -68,7 +74,7 @@ def main() -> None:
             sennit("calibrate", "-o", cluster, "--nvme", folder)
         print_header("workload", "ranks and layout", "planned s", "measured s", "error")
         for name in arguments.workloads:
-            compare(name, cluster, arguments.steps, Path(folder))
+            compare(name, cluster, arguments.steps, arguments.rounds, Path(folder))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ Record<Speed> speed_keys() {
       key("bandwidth", &KernelSpeed::bandwidth, Bandwidth{}),
       key("half", &KernelSpeed::half, List{kNonNegative, "a list of three"}),
       key("tile", &KernelSpeed::tile, kCount),
+      key("up_to", &KernelSpeed::up_to, Optional{Size{}}),
   }};
   return {{
               key("precision", &Speed::precision, Choice{{"any", "fp32", "bf16"}}),

@@ -20,7 +20,8 @@ struct KernelSpeed {
   std::int64_t bandwidth = 0;
   /// For each side of the work, the length at which it takes as long again as it would if long.
   std::array<double, 3> half{};
-  int tile = 1;  ///< each side is rounded up to a multiple
+  int tile = 1;                       ///< each side is rounded up to a multiple
+  std::optional<std::int64_t> up_to;  ///< only for launches of at most so many bytes
 };
 
 /// One rank's speed in one precision and, on a CPU, with so many threads while all cores are busy.

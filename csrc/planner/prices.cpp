@@ -29,8 +29,10 @@ constexpr double kMicrosecond = 1e-6, kTera = 1e12;
 
 double seconds_at(const Speed& speed, const Work& work) {
   static const KernelSpeed kPlain;
-  const auto found = std::ranges::find_if(
-      speed.kernels, [&](const KernelSpeed& known) { return matches(known.match, work.kernel); });
+  const auto found = std::ranges::find_if(speed.kernels, [&](const KernelSpeed& known) {
+    return (!known.up_to || work.bytes <= static_cast<double>(*known.up_to)) &&
+           matches(known.match, work.kernel);
+  });
   const KernelSpeed& kernel = found == speed.kernels.end() ? kPlain : *found;
 
   double padding = 1, shortness = 1;

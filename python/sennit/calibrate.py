@@ -25,11 +25,16 @@ from sennit.job import together
 _MIB = 1 << 20
 _DRIVE_BYTES = 1024 * _MIB
 _MOST_CPU_RANKS = 16
+# The bytes up to which a launch is taken to run from the caches.
+_CACHES = {"cpu": 2 * _MIB, "cuda": 32 * _MIB}
 
 # Small models whose steps are timed. Between them, each side of each kernel is short and long.
 _PROBE_KEYS = ("family", "hidden", "head_dim", "ffn", "vocab", "dropout")
 _PROBES = (  # the shape, the sequence's length, and the batch
     (("llama", 128, 32, 384, 512, 0), 128, 16),
+    (("llama", 96, 48, 320, 1024, 0), 192, 1),
+    (("gpt2", 192, 64, 768, 512, 0), 64, 2),
+    (("llama", 64, 32, 256, 384, 0), 320, 2),
     (("gpt2", 512, 64, 2048, 4096, 0), 256, 2),
     (("llama", 256, 64, 768, 2048, 0.1), 512, 1),
     (("llama", 256, 128, 1024, 8192, 0), 256, 1),
@@ -38,7 +43,8 @@ _PROBES = (  # the shape, the sequence's length, and the batch
     (("llama", 640, 64, 1792, 4096, 0), 1024, 1),
     (("gpt2", 1024, 128, 4096, 8192, 0), 128, 4),
 )
-_QUICK_PROBES = 3
+_QUICK_PROBES = 6
+_PASSES = 3
 _GPU_SCALE = 8  # of widths and of tokens
 
 
@@ -132,7 +138,7 @@ def _survey(request: _Request) -> tuple[Entry, str]:
         calibrator = _core.Calibrator(_probe(request, precision, 0)._core)
         device_memory = calibrator.device_memory
         threads = {"threads": request.threads} if request.device == "cpu" else {}
-        speed = fit_speed(_time_kernels(calibrator, request, precision))
+        speed = fit_speed(_time_kernels(calibrator, request, precision), _CACHES[request.device])
         speeds.append({"precision": precision} | threads | speed)
 
     upload = 64 * _MIB / calibrator.time_upload(64 * _MIB, 1 if request.quick else 4)
@@ -169,19 +175,27 @@ def _probe(request: _Request, precision: str, index: int) -> Config:
 
 
 def _time_kernels(calibrator: _core.Calibrator, request: _Request, precision: str) -> list[Sample]:
-    samples = []
-    for index in range(_QUICK_PROBES if request.quick else len(_PROBES)):
+    """Of each probe's fastest pass: whatever else runs here can only slow one down."""
+
+    def run(index: int) -> list[Sample]:
         config = _probe(request, precision, index)
         model = make_blueprint(config, None).model
-        timed = calibrator.time_kernels(model, config._core, 2 if request.quick else 3)
-        samples += [Sample(*sample) for sample in timed]
-    return samples
+        timed = calibrator.time_kernels(model, config._core, 2 if request.quick else 1)
+        return [Sample(*sample) for sample in timed]
+
+    probes = range(_QUICK_PROBES if request.quick else len(_PROBES))
+    passes = [[run(index) for index in probes] for _ in range(1 if request.quick else _PASSES)]
+    return [
+        sample
+        for runs in zip(*passes, strict=True)
+        for sample in min(runs, key=lambda samples: sum(sum(each.seconds) for each in samples))
+    ]
 
 
 def _host_bandwidth(request: _Request, ranks: int) -> float:
     """Of a node's cores in updating parameters, which is what offload has them do."""
     on_cpu = replace(request, device="cpu")
-    config = _probe(on_cpu, "fp32", 3)
+    config = _probe(on_cpu, "fp32", _QUICK_PROBES)
     calibrator = _core.Calibrator(config._core)
     timed = calibrator.time_kernels(make_blueprint(config, None).model, config._core, 1)
     updates = [sample for sample in map(Sample._make, timed) if sample.kernel == "adamw"]

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Entry = dict[str, Any]
 
+_LEAST_SHAPES = 3
+
 
 class Sample(NamedTuple):
     """One launch of a kernel, and its time in each round."""
@@ -22,8 +24,11 @@ class Sample(NamedTuple):
     seconds: Sequence[float]
 
 
-def fit_speed(samples: Iterable[Sample]) -> Entry:
-    """An entry of device.speeds, less its precision and threads."""
+def fit_speed(samples: Iterable[Sample], cache_bytes: int) -> Entry:
+    """An entry of device.speeds, less its precision and threads.
+
+    Launches of up to `cache_bytes` get constants of their own, where both kinds were timed.
+    """
     times: dict[str, dict[tuple[float, ...], list[float]]] = defaultdict(lambda: defaultdict(list))
     for kernel, flops, size, sides, seconds in samples:
         times[kernel][flops, size, *sides].append(statistics.median(seconds))
@@ -33,7 +38,15 @@ def fit_speed(samples: Iterable[Sample]) -> Entry:
     }
     flops, size, *_, seconds = np.concatenate(list(tables.values())).T
     launch = seconds.min() / 2
-    kernels = [{"match": name} | _fit_kernel(table, launch) for name, table in tables.items()]
+    kernels = []
+    for name, table in tables.items():
+        cached = table[:, 1] <= cache_bytes
+        if min(cached.sum(), (~cached).sum()) >= _LEAST_SHAPES:
+            small = {"match": name, "up_to": f"{cache_bytes >> 10}KiB"}
+            kernels.append(small | _fit_kernel(table[cached], launch))
+            kernels.append({"match": name} | _fit_kernel(table[~cached], launch))
+        else:
+            kernels.append({"match": name} | _fit_kernel(table, launch))
     return {
         "peak_tflops": _rounded((flops / seconds).max() / 1e12),
         "bandwidth": rate(size[flops == 0].sum() / seconds[flops == 0].sum()),

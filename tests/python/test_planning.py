@@ -124,10 +124,12 @@ def test_the_fit_recovers_a_kernels_constants():
     flops = 2 * sides.prod(axis=1)
     seconds = flops / 1e11 * (1 + 32 / sides[:, 0] + 8 / sides[:, 2])
     samples = [
-        Sample("linear", f, 1, s, [t]) for f, s, t in zip(flops, sides, seconds, strict=True)
+        Sample("linear", f, 2000, s, [t]) for f, s, t in zip(flops, sides, seconds, strict=True)
     ]
     samples.append(Sample("fill", 0, 8, [1, 0, 0], [1e-9]))
-    [_, linear] = fit_speed(samples)["kernels"]
+    samples += [Sample("linear", f, 0.5, [0, 0, 0], [f / 2e11]) for f in (1e9, 2e9, 3e9)]
+    [_, cached, linear] = fit_speed(samples, cache_bytes=1024)["kernels"]
+    assert cached == {"match": "linear", "up_to": "1KiB", "tflops": pytest.approx(0.2)}
     assert linear["tflops"] == pytest.approx(0.1)
     assert linear["half"] == pytest.approx([32, 0, 8], abs=0.01)
 
@@ -141,7 +143,7 @@ def test_without_a_cluster_this_machine_is_measured(sennit):
 
 def test_calibrate_writes_a_cluster_file(sennit, monkeypatch):
     # In one process, on the smallest probes and a small file.
-    monkeypatch.setattr(calibrate, "_PROBES", calibrate._PROBES[:1] * 4)
+    monkeypatch.setattr(calibrate, "_PROBES", calibrate._PROBES[1:2] * 7)
     monkeypatch.setattr(calibrate, "_DRIVE_BYTES", 1 << 23)
     monkeypatch.setattr(calibrate, "_job_sizes", lambda _: [1])
     monkeypatch.setattr(_core, "host_gpus", lambda: 0)

@@ -72,11 +72,13 @@ TEST_CASE("a deadlock is not taken for a time") {
 
 TEST_CASE("kernels and collectives cost what the cluster says") {
   Cluster cluster = gpus();
-  cluster.device.speeds[0].kernels = {{"linear*", 50, 0, {100, 0, 0}, 100}};
+  cluster.device.speeds[0].kernels = {{"linear*", 50, 0, {100, 0, 0}, 100},
+                                      {.match = "norm", .bandwidth = 2000 * kGB, .up_to = kGB}};
   cluster.links.network = Link{40 * kGB};
   const Job eight = job(8);
   const Prices prices(cluster, eight.config.run, layout_of(eight, cluster));
   CHECK(is_near(prices.kernel({"norm", 0, 1e12}).seconds, 1));
+  CHECK(is_near(prices.kernel({"norm", 0, 1e9}).seconds, 5e-4));
   CHECK(is_near(prices.kernel({"attention", 1e14}).seconds, 1));
   // Half the rate, a side padded from 50 to 100, and that side at its half length.
   CHECK(is_near(prices.kernel({"linear", 1e14, 0, {50, 100, 100}}).seconds, 8));

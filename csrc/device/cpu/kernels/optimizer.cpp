@@ -36,6 +36,20 @@ Work sum(Binding& call) {
   };
 }
 
+/// As `for_elements`, in pieces that go to whichever thread is free. An update is bound by memory,
+/// which cores seldom get at one rate, and offload's other threads take time from some.
+template <class Body>
+void share_elements(const Team& team, Extent extent, const Body& body) {
+  constexpr int64_t kPiece = 32768;
+  const int64_t pieces = ceil_div(extent.cols, kPiece);
+  team.share(extent.rows * pieces, extent.rows * extent.cols, [&](int64_t task, int /*thread*/) {
+    const Body local = body;
+    const int64_t row = task / pieces, begin = task % pieces * kPiece;
+    for_vectors({begin, std::min(begin + kPiece, extent.cols)},
+                [&](auto at) SENNIT_INLINE { local(row, at); });
+  });
+}
+
 template <class T>
 Work adamw_from(Binding& call) {
   const auto gradient = call.input<T>("gradient");
@@ -64,7 +78,7 @@ Work adamw_from(Binding& call) {
     const float correction = 1 / std::sqrt(rates.data[2]);
     const auto fresh1 = static_cast<float>(1 - beta1), fresh2 = static_cast<float>(1 - beta2);
     const auto kept2 = static_cast<float>(beta2);
-    for_elements(context.team, like(master), [=](int64_t row, auto at) SENNIT_INLINE {
+    share_elements(context.team, like(master), [=](int64_t row, auto at) SENNIT_INLINE {
       const Floats g = at.get(gradient[row]) * splat(scale);
       const Floats old_mean = at.get(mean[row]);
       const Floats m = hn::MulAdd(g - old_mean, splat(fresh1), old_mean);
