@@ -1,7 +1,7 @@
 """The planner's step time beside the measured one on this machine, as a Markdown table.
 
-The last row of each workload is the layout that `sennit plan --search` picks for two ranks. The layouts
-are run in turn, several times, and each counts by its fastest run.
+The last row of each workload is the layout that `sennit plan --search` picks for two ranks.
+The layouts are run in turn, several times, and each counts by its fastest run.
 """
 
 import argparse

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 import statistics
 import struct
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +23,10 @@ class Measurement:
     """Of the median step after the warm-up."""
     peak_mib: float
     """The resident memory of the largest process."""
-    planned: str = ""
-    """The fullest rank's arena, from the start-up summary."""
+    planned_mib: float = 0
+    """The fullest rank's arena."""
+    overhead_seconds: float = 0
+    """All but the steps: starting, compiling and ending."""
     stall_seconds: float = 0
     losses: tuple[float, ...] = ()
 
@@ -57,20 +59,27 @@ def measure(
         write_random_tokens(folder / "tokens", tokens_below or w.vocab, 64 * w.batch * w.seq)
         (folder / "run.yaml").write_text(json.dumps(config_of(w, folder, WARM_UP_STEPS + steps)))
         command = [sys.executable, "-m", "sennit", "train", str(folder / "run.yaml"), *overrides]
+        started = time.perf_counter()
         with (folder / "output").open("w") as output:
             job = subprocess.Popen([*command, "-n", str(ranks)], stdout=output, stderr=output)
         _, job.returncode, usage = os.wait4(job.pid, 0)
-        said = (folder / "output").read_text()
+        seconds = time.perf_counter() - started
         if job.returncode:
-            sys.exit(f"the run failed:\n{said}")
+            sys.exit(f"the run failed:\n{(folder / 'output').read_text()}")
+        arena = json.loads((folder / "run" / "job.json").read_text())["memory"]["device"]
         lines = list(map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()))
     rate, stall = (
         statistics.median(line[key] for line in lines[WARM_UP_STEPS:])
         for key in ("tokens_per_second", "checkpoint_stall_seconds")
     )
-    losses = tuple(line["loss"] for line in lines)
-    planned = re.search(r"^memory +(\S+ \S+)", said, re.MULTILINE)
-    return Measurement(rate, usage.ru_maxrss / 1024, planned[1] if planned else "", stall, losses)
+    return Measurement(
+        tokens_per_second=rate,
+        peak_mib=usage.ru_maxrss / 1024,
+        planned_mib=sum(arena.values()) / 2**20,
+        overhead_seconds=seconds - sum(line["step_seconds"] for line in lines),
+        stall_seconds=stall,
+        losses=tuple(line["loss"] for line in lines),
+    )
 
 
 def run_peer(python: str, workload: str, ranks: int, *options: str) -> dict[str, float]:

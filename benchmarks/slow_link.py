@@ -56,7 +56,7 @@ def main() -> None:
         *others, breadth = rates = [run.tokens_per_second for run in runs]
         leads = [f"{breadth / other:.2f}x" for other in others]
         print_row(f"{gigabits:g}", *(f"{rate:,.0f}" for rate in rates), *leads)
-    print_row("planned memory", *(run.planned for run in runs), "", "")
+    print_row("planned memory", *(f"{run.planned_mib:.0f} MiB" for run in runs), "", "")
     print_row("peak resident memory", *(f"{run.peak_mib:.0f} MiB" for run in runs), "", "")
 
 

@@ -1,0 +1,81 @@
+"""Each kernel's share of a step on one rank, and how near it is to its limit, as a Markdown table.
+
+A kernel with FLOPs is held to the fastest product of a model with large matrices, and any other
+to the fastest stream through that model's memory. One that runs from the caches may pass 100%.
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from runs import config_of, print_header, print_row
+from workloads import WORKLOADS, Workload
+
+import sennit
+from sennit import _core
+from sennit.blueprint import make_blueprint
+
+LARGE = Workload(True, 1, 2048, 16, 16, 4096, 2048, seq=512, batch=4)
+ROUNDS = 5
+SMALLEST_SHARE = 0.005
+
+
+@dataclass
+class Cost:
+    flops: float = 0
+    size: float = 0
+    seconds: float = 0
+
+
+def launches(w: Workload, precision: str) -> list[tuple[str, Cost]]:
+    sections = config_of(w, Path(), steps=1)
+    settings = {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
+    config = sennit.load_config(None, settings | {"run.precision": precision})
+    model = make_blueprint(config, None).model
+    timed = _core.Calibrator(config._core).time_kernels(model, config._core, ROUNDS)
+    return [(name, Cost(flops, size, statistics.median(s))) for name, flops, size, _, s in timed]
+
+
+def limits(precision: str) -> tuple[float, float]:
+    """FLOPs and bytes a second."""
+    costs = [cost for _, cost in launches(LARGE, precision)]
+    largest = max(cost.size for cost in costs if not cost.flops)
+    return (
+        max(cost.flops / cost.seconds for cost in costs),
+        max(c.size / c.seconds for c in costs if not c.flops and c.size >= largest / 2),
+    )
+
+
+def profile(w: Workload, precision: str, peak: float, bandwidth: float) -> dict[str, str]:
+    """A cell for each kernel, and for the whole step."""
+    spent: dict[str, float] = defaultdict(float)
+    least: dict[str, float] = defaultdict(float)
+    for name, cost in launches(w, precision):
+        spent[name] += cost.seconds
+        least[name] += cost.flops / peak if cost.flops else cost.size / bandwidth
+    step = sum(spent.values())
+    cells = {
+        f"`{name}`": f"{spent[name] / step:.1%} at {least[name] / spent[name]:.0%}"
+        for name in sorted(spent, key=spent.get, reverse=True)
+        if spent[name] >= SMALLEST_SHARE * step
+    }
+    share = w.flops_per_token * w.batch * w.seq / peak / step
+    return {"the step": f"{1e3 * step:,.0f} ms at {share:.0%}"} | cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    precision = parser.parse_args().precision
+    peak, bandwidth = limits(precision)
+    print(f"The limits are {peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.\n")
+    columns = [profile(w, precision, peak, bandwidth) for w in WORKLOADS.values()]
+    print_header("kernel", *WORKLOADS)
+    for row in dict.fromkeys(row for column in columns for row in column):
+        print_row(row, *(column.get(row, "") for column in columns))
+
+
+if __name__ == "__main__":
+    main()
