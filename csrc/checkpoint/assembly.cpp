@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "checkpoint/messages.h"
+#include "checkpoint/delivery.h"
 #include "checkpoint/shard.h"
 #include "checkpoint/steps.h"
 #include "checkpoint/verified_read.h"

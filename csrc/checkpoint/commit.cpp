@@ -3,8 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "checkpoint/delivery.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/messages.h"
 #include "storage/checksum.h"
 #include "storage/file.h"
 

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "checkpoint/manifest.h"
-#include "checkpoint/messages.h"
+#include "comm/world.h"
 #include "storage/checksum.h"
 #include "storage/file.h"
 

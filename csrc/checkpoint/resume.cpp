@@ -6,8 +6,8 @@
 #include "checkpoint/assembly.h"
 #include "checkpoint/inventory.h"
 #include "checkpoint/lineage.h"
-#include "checkpoint/messages.h"
 #include "checkpoint/steps.h"
+#include "comm/world.h"
 
 namespace sennit {
 namespace {

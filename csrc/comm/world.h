@@ -75,6 +75,14 @@ World& solitary_world();
 /// The name of this machine.
 std::string host_name();
 
+/// Texts of any bytes, as one.
+std::string pack_texts(std::span<const std::string> texts);
+std::vector<std::string> unpack_texts(std::string_view packed);
+
+/// Every rank's text or number, on every rank.
+std::vector<std::string> tell_all(World& world, const std::string& text);
+std::vector<std::int64_t> tell_all(World& world, std::int64_t number);
+
 /// Runs `work` on every rank. If it throws on any, every rank throws the lowest such rank's
 /// message, as a Refusal if that was one and otherwise as an Error. `work` itself does not
 /// communicate.

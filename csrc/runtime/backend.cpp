@@ -54,13 +54,7 @@ bool takes_gpus(const RunConfig& run, World& world) {
 
 /// How many ranks are on this rank's GPU.
 int count_sharers(World& world, const cuda::Gpu& gpu) {
-  const std::string line = gpu.uuid + '\n';
-  std::string all;
-  for (const std::string& text : world.gather(line)) all += text;
-  all = world.broadcast(all, 0);
-  int count = 0;
-  for (auto at = all.find(line); at != std::string::npos; at = all.find(line, at + 1)) ++count;
-  return count;
+  return static_cast<int>(std::ranges::count(tell_all(world, gpu.uuid), gpu.uuid));
 }
 
 Backend open_cuda(const RunConfig& run, World& world) {

@@ -140,9 +140,7 @@ std::vector<std::pair<planner::Work, std::vector<double>>> Calibrator::time_kern
     const double stamping = seconds_between(stamps.end()[-2], stamps.back());
     // A job goes at the pace of its slowest rank.
     const std::int64_t own = (stamps.back() - stamps.front()).count();
-    std::vector<std::int64_t> all(world_.size());
-    all[world_.rank()] = own;
-    world_.sum(all);
+    const std::vector<std::int64_t> all = tell_all(world_, own);
     const double lag = static_cast<double>(std::ranges::max(all)) / static_cast<double>(own);
     for (std::size_t i = 0; round >= 0 && i < kernels.size(); ++i) {
       const double seconds = seconds_between(stamps[i], stamps[i + 1]) - stamping;

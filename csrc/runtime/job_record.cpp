@@ -11,13 +11,13 @@ namespace {
 /// A tier's bytes by category, on the rank that has the most.
 std::string fullest_usage(const Engine& engine, Tier tier) {
   World& world = engine.world;
-  std::vector<std::int64_t> sizes(world.size());
+  std::int64_t total = 0;
   std::string own;
   for (const auto& [role, bytes] : usage_of(engine.program(), tier)) {
     own += fmt::format(R"({}"{}": {})", own.empty() ? "" : ", ", name_of(role), bytes);
-    sizes[world.rank()] += bytes;
+    total += bytes;
   }
-  world.sum(sizes);
+  const std::vector<std::int64_t> sizes = tell_all(world, total);
   return world.broadcast(own, static_cast<int>(std::ranges::max_element(sizes) - sizes.begin()));
 }
 

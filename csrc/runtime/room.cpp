@@ -38,9 +38,7 @@ std::int64_t host_room(const Room& room) {
 
 /// Over the ranks of this host.
 std::int64_t sum_on_host(World& world, std::int64_t own) {
-  std::vector<std::int64_t> all(world.size());
-  all[world.rank()] = own;
-  world.sum(all);
+  const std::vector<std::int64_t> all = tell_all(world, own);
   const std::string here = world.host(world.rank());
   std::int64_t sum = 0;
   for (int rank = 0; rank < world.size(); ++rank) {

@@ -60,9 +60,8 @@ std::string describe_arena(const Program& program, Tier tier) {
 /// Of the rank on which it is the largest.
 std::string describe_fullest(const Engine& engine, Tier tier) {
   World& world = engine.world;
-  std::vector<std::int64_t> bytes(world.size());
-  bytes[world.rank()] = engine.program().arena_bytes[static_cast<int>(tier)];
-  world.sum(bytes);
+  const std::vector<std::int64_t> bytes =
+      tell_all(world, engine.program().arena_bytes[static_cast<int>(tier)]);
   const auto fullest = static_cast<int>(std::ranges::max_element(bytes) - bytes.begin());
   if (bytes[fullest] == 0) return {};
   std::string text = describe_arena(engine.program(), tier);

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <sstream>
 #include <thread>
 
 #include "comm/mpi/launcher.h"
@@ -169,10 +168,7 @@ class HostChannel : public World {
 class MpiWorld final : public HostChannel {
  public:
   explicit MpiWorld(Job& job) : HostChannel(job), last_tags_(job.place.size, 0) {
-    std::string names;
-    for (const std::string& name : gather(host_name())) names += name + '\n';
-    std::istringstream lines(broadcast(names, 0));
-    for (std::string name; std::getline(lines, name);) job.hosts.push_back(name);
+    job.hosts = tell_all(*this, host_name());
   }
 
   std::unique_ptr<Communicator> connect(std::span<const int> ranks) override {

@@ -1,4 +1,4 @@
-#include "checkpoint/messages.h"
+#include "checkpoint/delivery.h"
 
 #include <algorithm>
 #include <cstring>
@@ -31,28 +31,6 @@ void store_chunks(World& world, const std::string& path, int from, std::string& 
 }
 
 }  // namespace
-
-std::string pack_texts(std::span<const std::string> texts) {
-  std::string packed;
-  for (const std::string& text : texts) {
-    const std::size_t size = text.size();
-    packed.append(reinterpret_cast<const char*>(&size), sizeof size).append(text);
-  }
-  return packed;
-}
-
-std::vector<std::string> unpack_texts(std::string_view packed) {
-  std::vector<std::string> texts;
-  for (std::size_t size = 0; !packed.empty(); packed.remove_prefix(sizeof size + size)) {
-    std::memcpy(&size, packed.data(), sizeof size);
-    texts.emplace_back(packed.substr(sizeof size, size));
-  }
-  return texts;
-}
-
-std::vector<std::string> tell_all(World& world, const std::string& text) {
-  return unpack_texts(world.broadcast(pack_texts(world.gather(text)), 0));
-}
 
 std::exception_ptr deliver(World& world, std::span<const Delivery> deliveries,
                            const std::string& source, const std::string& target) {

@@ -3,20 +3,10 @@
 #include <exception>
 #include <span>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "comm/world.h"
 
-// What saving and resuming pass between ranks: lists of texts, and whole files.
 namespace sennit {
-
-/// Texts of any bytes, as one.
-std::string pack_texts(std::span<const std::string> texts);
-std::vector<std::string> unpack_texts(std::string_view packed);
-
-/// Every rank's text, on every rank.
-std::vector<std::string> tell_all(World& world, const std::string& text);
 
 struct Delivery {
   int from = 0, to = 0;
