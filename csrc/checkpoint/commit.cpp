@@ -46,11 +46,7 @@ class Commit {
     if (is_on_nodes()) manifest = world_.broadcast(manifest, 0);
 
     // Nothing is abandoned from here on: a rename that reports failure may have happened.
-    on_leaders([&] {
-      Replacement file(manifest_path(directory_));
-      file.append(bytes_of(manifest));
-      file.commit();
-    });
+    on_leaders([&] { replace_file(manifest_path(directory_), bytes_of(manifest)); });
     // Only now that every node has this step may any node give up the one before it.
     on_leaders([&] { retire(); });
   }

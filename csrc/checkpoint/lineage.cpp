@@ -50,9 +50,7 @@ std::string Lineage::text() const {
 
 void Lineage::write(const std::string& run_dir) const {
   make_directories(checkpoints_directory(run_dir));
-  Replacement file(path_in(run_dir));
-  file.append(bytes_of(text()));
-  file.commit();
+  replace_file(path_in(run_dir), bytes_of(text()));
 }
 
 }  // namespace sennit

@@ -70,12 +70,6 @@ void check_optimizer_groups(const OptimizerConfig& optimizer, const Model& model
   }
 }
 
-void replace_file(const std::string& path, const std::string& text) {
-  Replacement file(path);
-  file.append(bytes_of(text));
-  file.commit();
-}
-
 double seconds(std::chrono::steady_clock::duration time) {
   return std::chrono::duration<double>(time).count();
 }
@@ -185,8 +179,8 @@ void Trainer::begin_step() {
     if (engine_.world.rank() != 0) return;
     try {
       make_directories(config_.run.dir);
-      replace_file(config_.run.dir + "/config.yaml", record_.config);
-      replace_file(config_.run.dir + "/run.json", job_);
+      replace_file(config_.run.dir + "/config.yaml", bytes_of(record_.config));
+      replace_file(config_.run.dir + "/run.json", bytes_of(job_));
     } catch (const FileError& error) {
       refuse("{}; check run.dir", error.what());
     }

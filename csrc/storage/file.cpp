@@ -230,6 +230,12 @@ void write_file(const std::string& path, Bytes bytes) {
   file.finish();
 }
 
+void replace_file(const std::string& path, Bytes bytes) {
+  Replacement file(path);
+  file.append(bytes);
+  file.commit();
+}
+
 bool path_exists(const std::string& path) { return mode_of(path).has_value(); }
 
 bool is_symbolic_link(const std::string& path) { return S_ISLNK(mode_of(path).value_or(0)); }

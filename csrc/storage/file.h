@@ -126,6 +126,8 @@ bool allows_direct_io(const std::string& path);
 
 /// Creates and syncs a file, but not its directory.
 void write_file(const std::string& path, Bytes bytes);
+/// A `Replacement` of these bytes.
+void replace_file(const std::string& path, Bytes bytes);
 
 /// False only if `path` is surely absent; what cannot be looked up throws.
 bool path_exists(const std::string& path);
