@@ -78,6 +78,12 @@ struct DataConfig {
   std::vector<std::array<std::int64_t, 2>> skip_steps;  ///< each from a first to a last
 
   bool masks_documents() const { return document_mask.value_or(format == DataFormat::chat); }
+  bool passes_over(std::int64_t step) const {
+    for (const auto& [first, last] : skip_steps) {
+      if (first <= step && step <= last) return true;
+    }
+    return false;
+  }
 };
 
 struct TrainConfig {
@@ -139,6 +145,8 @@ struct OffloadConfig {
 struct Interval {
   std::int64_t steps = 0;
   double seconds = 0;
+
+  bool is_set() const { return steps > 0 || seconds > 0; }
 };
 
 struct LocalLevelConfig {

@@ -152,7 +152,7 @@ class Reader {
     if (checkpoint.load_only && !checkpoint.load) {
       broken({"checkpoint.load_only"}, "checkpoint.load_only needs checkpoint.load");
     }
-    if (checkpoint.every.steps > 0 || checkpoint.every.seconds > 0) return;
+    if (checkpoint.every.is_set()) return;
     for (const char* name : {"checkpoint.keep_every", "checkpoint.local", "checkpoint.memory"}) {
       if (!has(name)) continue;
       broken({name, "checkpoint.every"},

@@ -9,11 +9,6 @@
 
 namespace sennit {
 
-bool passes_over(const DataConfig& data, std::int64_t step) {
-  return std::ranges::any_of(data.skip_steps,
-                             [&](const auto& span) { return span[0] <= step && step <= span[1]; });
-}
-
 BatchLoader::BatchLoader(Engine& engine)
     : engine_(engine),
       at_(engine.layout().mesh.locate(engine.world.rank())),

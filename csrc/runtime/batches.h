@@ -8,9 +8,6 @@
 
 namespace sennit {
 
-/// Whether `data.skip_steps` names the step.
-bool passes_over(const DataConfig& data, std::int64_t step);
-
 /// Puts batches where the engine takes them. Each function is called by every rank, refuses bad
 /// tokens on all of them, and returns the number of targets that count in the global batch.
 class BatchLoader {

@@ -10,8 +10,6 @@
 namespace sennit {
 namespace {
 
-bool is_set(Interval interval) { return interval.steps > 0 || interval.seconds > 0; }
-
 double seconds(std::chrono::steady_clock::duration time) {
   return std::chrono::duration<double>(time).count();
 }
@@ -46,7 +44,7 @@ Checkpointer::~Checkpointer() {
 }
 
 void Checkpointer::describe(const Note& note) const {
-  if (!is_training_ || !is_set(config_.every) || engine_.world.rank() != 0) return;
+  if (!is_training_ || !config_.every.is_set() || engine_.world.rank() != 0) return;
   for (const auto& place : {places_.root(Level::local), std::optional(places_.run_dir)}) {
     if (!place || allows_direct_io(*place)) continue;
     note("saving", fmt::format("{} has no direct I/O, so saves cost more CPU time", *place));
@@ -120,7 +118,7 @@ Checkpointer::Restored Checkpointer::branch(const std::string& model, const Note
 
 void Checkpointer::start(std::int64_t step, std::function<void()> prepare) {
   prepare_ = std::move(prepare);
-  if (is_set(config_.every)) open_saver(step);
+  if (config_.every.is_set()) open_saver(step);
   begun_at_.fill(Clock::now());
 }
 
@@ -128,7 +126,7 @@ void Checkpointer::open_saver(std::int64_t step) {
   if (saver_) return;
   SavePolicy policy{{}, {config_.keep, config_.keep_every}};
   for (const Level level : kLevels) {
-    if (level == Level::shared || is_set(intervals_[static_cast<int>(level)])) {
+    if (level == Level::shared || intervals_[static_cast<int>(level)].is_set()) {
       policy.levels.push_back(level);
     }
   }
@@ -145,7 +143,7 @@ void Checkpointer::open_saver(std::int64_t step) {
 void Checkpointer::after_step(const RunRecord& record, bool is_last) {
   step_ = record.step;
   if (!saver_) return;
-  if (is_last && is_set(config_.every)) return save(record);
+  if (is_last && config_.every.is_set()) return save(record);
   const Clock::time_point began = Clock::now();
   const std::vector<Level> levels = due_levels(record.step);
   if (!levels.empty()) begin(record, levels);

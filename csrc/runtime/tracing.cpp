@@ -10,7 +10,6 @@
 
 #include "planner/trace.h"
 #include "runtime/alone.h"
-#include "runtime/batches.h"
 #include "storage/file.h"
 
 namespace sennit {
@@ -118,8 +117,7 @@ class Tracer::TimedOperation final : public Operation {
 Tracer::Tracer(Engine& engine, const Config& config) : engine_(engine), config_(config) {}
 
 bool Tracer::traces(std::int64_t step) const {
-  return std::ranges::count(config_.debug.trace_steps, step) > 0 &&
-         !passes_over(config_.data, step);
+  return std::ranges::count(config_.debug.trace_steps, step) > 0 && !config_.data.passes_over(step);
 }
 
 void Tracer::begin(std::int64_t step) {

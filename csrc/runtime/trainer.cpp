@@ -28,8 +28,7 @@ std::vector<Purpose> purposes_for(const Config& config, Purpose purpose) {
 
 /// A run that saves nothing has nothing to gain from outliving a signal.
 std::optional<StopSignals> signals_for(const Config& config, Purpose purpose) {
-  const auto [steps, interval] = config.checkpoint.every;
-  if (purpose != Purpose::train || (steps == 0 && interval == 0)) return std::nullopt;
+  if (purpose != Purpose::train || !config.checkpoint.every.is_set()) return std::nullopt;
   return std::make_optional<StopSignals>();
 }
 
@@ -53,7 +52,7 @@ std::int64_t count_steps(const Config& config, const std::optional<TrainingData>
   const std::int64_t batch = std::int64_t{config.train.global_batch} * config.data.seq_len;
   std::int64_t left = count_tokens(config, training) - done.tokens;
   for (std::int64_t step = 1; step <= done.step; ++step) {
-    if (passes_over(config.data, step)) left -= batch;
+    if (config.data.passes_over(step)) left -= batch;
   }
   return done.step + ceil_div(std::max<std::int64_t>(left, 0), batch);
 }
@@ -199,7 +198,7 @@ StepResult Trainer::take_step(std::int64_t samples, const Load& load) {
   const Watchdog::Watch watching(watchdog_, {"in", step});
   begin_step();
   StepResult result{.step = step, .lr = learning_rate(config_.optimizer, step, steps_)};
-  if (passes_over(config_.data, step)) {
+  if (config_.data.passes_over(step)) {
     result.skipped = result.passed_over = true;
     result.loss = result.grad_norm = std::numeric_limits<double>::quiet_NaN();
   } else {
