@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/random.h"
+#include "core/seconds.h"
 #include "program/compiler.h"
 #include "runtime/alone.h"
 
@@ -16,10 +17,6 @@ using Clock = std::chrono::steady_clock;
 
 /// Transfers take turns in this much memory, as a step's do in its arena.
 constexpr std::int64_t kRotatedBytes = 64 * kMiB;
-
-double seconds_between(Clock::time_point begin, Clock::time_point end) {
-  return std::chrono::duration<double>(end - begin).count();
-}
 
 /// What each launch of the linked program does.
 std::vector<planner::Work> list_work(const Program& outline) {
@@ -137,13 +134,13 @@ std::vector<std::pair<planner::Work, std::vector<double>>> Calibrator::time_kern
     }
     compute_->call(stamp);
     compute_->synchronize();
-    const double stamping = seconds_between(stamps.end()[-2], stamps.back());
+    const double stamping = to_seconds(stamps.back() - stamps.end()[-2]);
     // A job goes at the pace of its slowest rank.
     const std::int64_t own = (stamps.back() - stamps.front()).count();
     const std::vector<std::int64_t> all = tell_all(world_, own);
     const double lag = static_cast<double>(std::ranges::max(all)) / static_cast<double>(own);
     for (std::size_t i = 0; round >= 0 && i < kernels.size(); ++i) {
-      const double seconds = seconds_between(stamps[i], stamps[i + 1]) - stamping;
+      const double seconds = to_seconds(stamps[i + 1] - stamps[i]) - stamping;
       times[i].second.push_back(std::max(1e-7, seconds * lag));
     }
   }
@@ -156,7 +153,7 @@ double Calibrator::time_rounds(int rounds, const std::function<void(int)>& enque
     const Clock::time_point begin = Clock::now();
     for (int round = 0; round < rounds; ++round) enqueue(round);
     compute_->synchronize();
-    return seconds_between(begin, Clock::now()) / rounds;
+    return to_seconds(Clock::now() - begin) / rounds;
   };
   run();
   std::array seconds{run(), run(), run()};

@@ -4,15 +4,12 @@
 #include <utility>
 
 #include "checkpoint/resume.h"
+#include "core/seconds.h"
 #include "runtime/parameters.h"
 #include "runtime/restore.h"
 
 namespace sennit {
 namespace {
-
-double seconds(std::chrono::steady_clock::duration time) {
-  return std::chrono::duration<double>(time).count();
-}
 
 /// Only training looks at the node levels.
 Places places_for(World& world, const Config& config, bool is_training) {
@@ -158,7 +155,7 @@ std::vector<Level> Checkpointer::due_levels(std::int64_t step) {
   bool matters = false;
   for (std::size_t i = 0; i < kLevels.size(); ++i) {
     const double interval = intervals_[i].seconds;
-    late[i] = interval > 0 && seconds(Clock::now() - begun_at_[i]) >= interval ? 1 : 0;
+    late[i] = interval > 0 && to_seconds(Clock::now() - begun_at_[i]) >= interval ? 1 : 0;
     busy[i] = saver_->is_busy(kLevels[i]) ? 1 : 0;
     matters = matters || interval > 0 || saver_->is_under_way(kLevels[i]);
   }
@@ -218,7 +215,7 @@ void Checkpointer::finish() {
 
 double Checkpointer::take_stall_seconds() {
   // The host waits for a snapshot only while the updates do too, so the two are not added.
-  return std::max(seconds(std::exchange(stalled_, {})), engine_.take_stall_seconds());
+  return std::max(to_seconds(std::exchange(stalled_, {})), engine_.take_stall_seconds());
 }
 
 }  // namespace sennit

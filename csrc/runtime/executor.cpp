@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "runtime/binding.h"
-
 namespace sennit {
 
 Executor::Executor(const Machine& machine, const Program& program) : program_(program) {

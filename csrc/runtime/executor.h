@@ -4,10 +4,10 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/bind_instruction.h"
 #include "runtime/machine.h"
-#include "runtime/snapshot.h"
 #include "runtime/standing.h"
-#include "runtime/stopwatch.h"
+#include "runtime/stream_clocks.h"
 
 namespace sennit {
 

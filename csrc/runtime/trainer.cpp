@@ -9,6 +9,7 @@
 #include "config/load.h"
 #include "core/arithmetic.h"
 #include "core/random.h"
+#include "core/seconds.h"
 #include "core/text.h"
 #include "runtime/alone.h"
 #include "runtime/finite.h"
@@ -67,10 +68,6 @@ void check_optimizer_groups(const OptimizerConfig& optimizer, const Model& model
              model.parameters.back().name);
     }
   }
-}
-
-double seconds(std::chrono::steady_clock::duration time) {
-  return std::chrono::duration<double>(time).count();
 }
 
 }  // namespace
@@ -276,7 +273,7 @@ void Trainer::finish_step(StepResult& result) {
   const std::int64_t tokens =
       result.passed_over ? 0 : std::int64_t{config_.train.global_batch} * config_.data.seq_len;
   result.tokens = record_.tokens += tokens;
-  result.step_seconds = seconds(now - std::exchange(step_ended_, now));
+  result.step_seconds = to_seconds(now - std::exchange(step_ended_, now));
   result.tokens_per_second = static_cast<double>(tokens) / result.step_seconds;
   result.checkpoint_stall_seconds = checkpointer_.take_stall_seconds();
 

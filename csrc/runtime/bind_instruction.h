@@ -1,11 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <span>
 
 #include "runtime/machine.h"
-#include "runtime/snapshot.h"
 
 namespace sennit {
+
+/// Takes a snapshot's tiles in order, on the thread of its stream. It may block, and never throws.
+using TileSink = std::function<void(std::span<const std::byte>)>;
 
 /// An instruction of a linked program, at its addresses. A `Write` goes to whatever `sink` is when
 /// it runs.
