@@ -66,13 +66,12 @@ std::vector<Holding> holdings(const Engine& engine, Field field, Share share) {
 }
 
 std::vector<Piece> saved_pieces(const Engine& engine) {
-  constexpr std::array kSaved = {kWeights, kOptimizerFields[0], kOptimizerFields[1]};
   std::vector<Piece> pieces;
   for (const Segment& segment : engine.state().saved()) {
     const Member& member =
         engine.compiler().groups.all[segment.home->group].members[segment.member];
     const std::string& name = engine.model().parameters[member.parameter].name;
-    const std::string slot(std::ranges::find(kSaved, segment.store, &Field::store)->slot);
+    const std::string slot(std::ranges::find(kSavedFields, segment.store, &Field::store)->slot);
     const Range owned = segment.home->owned[segment.member];
     const std::int64_t first = member.elements.begin;
     cut_into_boxes(member.box, {owned.begin - first, owned.end - first},

@@ -23,6 +23,8 @@ inline constexpr Field kWeights{kWeightSlot, &Home::master};
 inline constexpr Field kGradients{"gradient", &Home::gradients};
 inline constexpr std::array kOptimizerFields = {Field{"adam_mean", &Home::mean},
                                                 Field{"adam_variance", &Home::variance}};
+/// What a checkpoint holds.
+inline constexpr std::array kSavedFields = {kWeights, kOptimizerFields[0], kOptimizerFields[1]};
 
 Field field_named(std::string_view slot);
 

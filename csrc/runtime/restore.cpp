@@ -73,7 +73,7 @@ void restore_state(Engine& engine, const Checkpoint& checkpoint, const std::stri
 
 std::vector<Piece> restored_pieces(const Engine& engine) {
   std::vector<Piece> pieces;
-  for (const Field field : {kWeights, kOptimizerFields[0], kOptimizerFields[1]}) {
+  for (const Field field : kSavedFields) {
     for (Holding& holding : holdings(engine, field, Share::held)) {
       pieces.push_back(std::move(holding.piece));
     }

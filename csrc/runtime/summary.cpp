@@ -73,12 +73,16 @@ std::string describe_fullest(const Engine& engine, Tier tier) {
 
 }  // namespace
 
+std::string summary_line(std::string_view title, std::string_view text) {
+  return fmt::format("{:<8}{}\n", title, text);
+}
+
 std::string summarize(const Engine& engine) {
   World& world = engine.world;
   const Layout& layout = engine.layout();
   std::string text;
   const auto line = [&](std::string_view title, const std::string& content) {
-    text += fmt::format("{:<8}{}\n", title, content);
+    text += summary_line(title, content);
   };
   line("model", describe_model(engine));
   line("device", engine.device().description());

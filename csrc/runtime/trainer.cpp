@@ -98,7 +98,7 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
 }
 
 void Trainer::note(std::string_view title, const std::string& text) {
-  summary_ += fmt::format("{:<8}{}\n", title, text);
+  summary_ += summary_line(title, text);
 }
 
 void Trainer::open_data(const Tokenized& tokenized) {

@@ -131,8 +131,7 @@ const Generator& generator_named(std::string_view name) {
 }  // namespace
 
 std::string to_string(const Action& action) {
-  return fmt::format("{}{}{}", action.stage, "FBW"[static_cast<int>(action.phase)],
-                     action.micro_batch);
+  return fmt::format("{}{}{}", action.stage, letter_of(action.phase), action.micro_batch);
 }
 
 Schedule make_schedule(std::string_view name, ScheduleSize size) {
