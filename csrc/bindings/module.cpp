@@ -10,6 +10,6 @@ PYBIND11_MODULE(_core, module) {
   bind_storage(module);
   bind_data(module);
   bind_runtime(module);
-  bind_operations(module);
+  bind_supervision(module);
   bind_planner(module);
 }

@@ -8,7 +8,7 @@ namespace py = pybind11;
 
 namespace sennit::bindings {
 
-void bind_operations(py::module_& module) {
+void bind_supervision(py::module_& module) {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
