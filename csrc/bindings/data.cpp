@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "bindings/bindings.h"
-#include "runtime/data_sets.h"
+#include "runtime/training/data_sets.h"
 
 namespace py = pybind11;
 

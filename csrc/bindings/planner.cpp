@@ -5,8 +5,8 @@
 #include "device/cpu/host.h"
 #include "planner/search.h"
 #include "program/usage.h"
-#include "runtime/calibration.h"
-#include "runtime/cuda_loader.h"
+#include "runtime/backend/calibration.h"
+#include "runtime/backend/cuda_loader.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;

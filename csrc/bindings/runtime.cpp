@@ -3,8 +3,8 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "runtime/restore.h"
-#include "runtime/trainer.h"
+#include "runtime/saving/restore.h"
+#include "runtime/training/trainer.h"
 
 namespace py = pybind11;
 

@@ -1,8 +1,8 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "runtime/diagnosis.h"
-#include "runtime/signals.h"
+#include "runtime/backend/diagnosis.h"
+#include "runtime/supervision/signals.h"
 
 namespace py = pybind11;
 

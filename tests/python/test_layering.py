@@ -21,6 +21,15 @@ MAY_INCLUDE = {
 MAY_INCLUDE["runtime"] = set(MAY_INCLUDE)
 MAY_INCLUDE["bindings"] = set(MAY_INCLUDE)
 
+WITHIN_RUNTIME = {
+    "backend": set(),
+    "execution": {"backend"},
+    "saving": {"backend", "execution"},
+    "supervision": {"backend", "execution"},
+    "reporting": {"backend", "execution"},
+}
+WITHIN_RUNTIME["training"] = set(WITHIN_RUNTIME)
+
 
 def includes():
     """Each source file, relative to csrc/, with each header that it includes."""
@@ -45,6 +54,16 @@ def test_folders_include_only_what_they_may():
         return ".." not in header and (not is_ours or used in {folder, *MAY_INCLUDE[folder]})
 
     assert [(f, header) for f, header in includes() if not is_allowed(f.parts[0], header)] == []
+
+
+def test_the_folders_of_the_runtime_include_only_what_they_may():
+    assert {path.name for path in (SOURCE / "runtime").iterdir()} == set(WITHIN_RUNTIME)
+    within = [
+        (file, file.parts[1], header.split("/")[1])
+        for file, header in includes()
+        if file.parts[0] == "runtime" and header.startswith("runtime/")
+    ]
+    assert [(f, used) for f, own, used in within if used not in {own, *WITHIN_RUNTIME[own]}] == []
 
 
 def test_only_the_mpi_back_end_sees_mpi():

@@ -12,7 +12,7 @@
 #include "catch.h"
 #include "config/load.h"
 #include "models.h"
-#include "runtime/trainer.h"
+#include "runtime/training/trainer.h"
 #include "storage/scratch.h"
 
 namespace {

@@ -4,7 +4,7 @@
 #include "catch.h"
 #include "checkpoint/saboteur.h"
 #include "models.h"
-#include "runtime/trainer.h"
+#include "runtime/training/trainer.h"
 #include "storage/scratch.h"
 
 namespace sennit::testing {

@@ -4,9 +4,9 @@
 #include "catch.h"
 #include "core/error.h"
 #include "core/text.h"
-#include "runtime/diagnosis.h"
-#include "runtime/stragglers.h"
-#include "runtime/watchdog.h"
+#include "runtime/backend/diagnosis.h"
+#include "runtime/supervision/stragglers.h"
+#include "runtime/supervision/watchdog.h"
 
 using namespace sennit;
 

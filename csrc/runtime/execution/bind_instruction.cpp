@@ -1,0 +1,111 @@
+#include "runtime/execution/bind_instruction.h"
+
+#include <cstring>
+#include <utility>
+
+namespace sennit {
+namespace {
+
+class CopyOperation final : public Operation {
+ public:
+  CopyOperation(void* to, const void* from, std::int64_t bytes)
+      : to_(to), from_(from), bytes_(bytes) {}
+  void enqueue(Stream& stream) override { stream.copy(to_, from_, bytes_); }
+
+ private:
+  void* to_;
+  const void* from_;
+  std::int64_t bytes_;
+};
+
+std::unique_ptr<Operation> bind_transfer(Communicator& team, Transfer transfer, const Tensor& from,
+                                         const Tensor& to) {
+  const std::int64_t count = from.rows * from.stride;
+  switch (transfer) {
+    case Transfer::all_gather: return team.all_gather(from.data, to.data, count, from.dtype);
+    case Transfer::reduce_scatter:
+      return team.reduce_scatter(from.data, to.data, to.rows * to.stride, from.dtype);
+    case Transfer::all_reduce: return team.all_reduce(from.data, to.data, count, from.dtype);
+    case Transfer::send: return team.send(from.data, count, from.dtype, 1);
+    case Transfer::receive: break;
+  }
+  return team.receive(to.data, count, to.dtype, 0);
+}
+
+std::unique_ptr<Operation> bind_copy(const Machine& machine, const Program& program,
+                                     const Instruction& copy) {
+  const Operand &from = copy.operands[0], &to = copy.operands[1];
+  const Buffer &source = program.buffers[from.buffer], &target = program.buffers[to.buffer];
+  const auto memory = [&](const Buffer& buffer, const View& view) {
+    return std::span(machine.address(buffer) + view.offset, view.bytes());
+  };
+  Swap::Port* port = machine.lane(program.streams[copy.stream]).port.get();
+  if (source.tier == Tier::nvme) {
+    return std::make_unique<HostOperation>(
+        [port, at = program.addresses(from).begin, bytes = memory(target, to.view)] {
+          port->read(at, bytes);
+        });
+  }
+  const std::span<std::byte> bytes = memory(source, from.view);
+  if (target.tier == Tier::nvme) {
+    return std::make_unique<HostOperation>(
+        [port, at = program.addresses(to).begin, bytes] { port->write(at, bytes); });
+  }
+  std::byte* destination = memory(target, to.view).data();
+  if (source.tier == Tier::host && target.tier == Tier::host) {
+    // A GPU's own copy would hold the issuing thread until it is done.
+    return std::make_unique<HostOperation>(
+        [=] { std::memcpy(destination, bytes.data(), bytes.size()); });
+  }
+  return std::make_unique<CopyOperation>(destination, bytes.data(), bytes.size());
+}
+
+/// Going upward, each value lands only on those that have been read already.
+void widen_in_place(const Tensor& narrow) {
+  auto* const from = static_cast<std::byte*>(narrow.data);
+  std::byte* const to = from - narrow.size() * sizeof(BFloat16);
+  for (std::int64_t i = 0; i < narrow.size(); ++i) {
+    BFloat16 value{};
+    std::memcpy(&value, from + i * sizeof value, sizeof value);
+    const float wide = widen(value);
+    std::memcpy(to + i * sizeof wide, &wide, sizeof wide);
+  }
+}
+
+std::unique_ptr<Operation> bind_write(std::vector<Tensor> operands, const TileSink& sink) {
+  return std::make_unique<HostOperation>([operands = std::move(operands), &sink] {
+    for (const Tensor& narrow : std::span(operands).subspan(1)) widen_in_place(narrow);
+    sink(std::as_bytes(std::span(operands[0].row<const float>(0), operands[0].size())));
+  });
+}
+
+}  // namespace
+
+std::unique_ptr<Operation> bind_instruction(const Machine& machine, const Program& program,
+                                            const Instruction& instruction, const TileSink& sink) {
+  if (std::holds_alternative<Copy>(instruction.action)) {
+    return bind_copy(machine, program, instruction);
+  }
+  std::vector<Tensor> tensors;
+  Tier tier = Tier::device;
+  for (const auto& [buffer, view, access, tenant] : instruction.operands) {
+    Tensor& tensor = tensors.emplace_back();
+    if (buffer < 0) continue;
+    const std::int64_t first = view.offset + view.column * size_of(view.shape.dtype);
+    tensor = {view.shape, view.stride, machine.address(program.buffers[buffer]) + first};
+    tier = program.buffers[buffer].tier;
+  }
+  if (const auto* launch = std::get_if<Launch>(&instruction.action)) {
+    const auto outputs = tensors.begin() + launch->inputs;
+    return machine.processor(tier).bind(
+        {launch->kernel, {tensors.begin(), outputs}, {outputs, tensors.end()}, launch->attributes});
+  }
+  if (const auto* transfer = std::get_if<Transfer>(&instruction.action)) {
+    Communicator& team = *machine.lane(program.streams[instruction.stream]).communicator;
+    return bind_transfer(team, *transfer, tensors.front(), tensors.back());
+  }
+  expect(std::holds_alternative<Write>(instruction.action), "the program is linked");
+  return bind_write(tensors, sink);
+}
+
+}  // namespace sennit

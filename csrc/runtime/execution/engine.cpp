@@ -1,0 +1,198 @@
+#include "runtime/execution/engine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "comm/alone.h"
+#include "core/arithmetic.h"
+#include "core/progress.h"
+#include "program/spill.h"
+#include "program/verifier/verifier.h"
+#include "storage/file.h"
+
+namespace sennit {
+namespace {
+
+std::string read_table(const std::string& schedule) {
+  if (!is_table_file(schedule)) return {};
+  const File file = File::open_input(schedule, "check parallel.schedule");
+  if (file.size() > 256 * kMiB) refuse("{} is too large to be a schedule table", schedule);
+  return file.read_text(0, file.size());
+}
+
+std::int64_t saved_bytes(const State& state) {
+  std::int64_t count = 0;
+  for (const Segment& segment : state.saved()) count += segment.home->owned[segment.member].size();
+  return count * size_of(DType::f32);
+}
+
+Footprint footprint_of(const State& state) {
+  Footprint bytes{};
+  for (const Buffer& buffer : state.buffers) {
+    std::int64_t& sum = bytes[static_cast<int>(buffer.tier)];
+    sum = checked_add(sum, buffer.bytes);
+  }
+  return bytes;
+}
+
+void verify(const Compiler& compiler, const Program& program) {
+  verify_rank(compiler, program);
+  // Ranks along the other axes run the same transfers, so this rank's pipeline stands for them all.
+  std::vector<Program> column;
+  column.reserve(compiler.layout.mesh.pipeline);
+  for (int rank = 0; rank < compiler.layout.mesh.pipeline; ++rank) {
+    column.push_back(compiler.outline(rank));
+  }
+  verify_transfers(column);
+}
+
+}  // namespace
+
+Engine::Engine(World& world, const Config& config, Model model,
+               const std::vector<Purpose>& purposes)
+    : world(world), model_(std::move(model)), backend_(open_backend(config, world)) {
+  const Room room{world, config, model_, backend_};
+  const Layout resolved = settle_layout(room, purposes.front());
+  together(world, [&] { compile(config, resolved, purposes); });
+  check_room(room, footprint_of(programs_), saved_bytes(state_), "");
+  machine_.emplace(world, backend_, config.offload.dir, programs_);
+  together(world, [&] {
+    for (const Program& program : programs_) {
+      const std::optional<std::int64_t> seed = config.debug.shuffle_order;
+      executors_.push_back(seed ? make_shuffled_executor(*machine_, program, *seed)
+                                : std::make_unique<Executor>(*machine_, program));
+    }
+    for (std::size_t i = 0; i < model_.constants.size(); ++i) {
+      write(state_.constants[i], 0, std::as_bytes(std::span(model_.constants[i].values)));
+    }
+  });
+}
+
+void Engine::freeze_for(const Config& config, Purpose purpose) {
+  freeze(model_, config.model.freeze);
+  const auto is_frozen = [](const Parameter& parameter) { return parameter.frozen; };
+  if (purpose != Purpose::train) {
+    for (Parameter& parameter : model_.parameters) parameter.frozen = true;
+  } else if (std::all_of(model_.parameters.begin(), model_.parameters.end(), is_frozen)) {
+    refuse("every parameter is frozen, so there is nothing to train; check model.freeze");
+  }
+}
+
+Layout Engine::settle_layout(const Room& room, Purpose purpose) {
+  const Config& config = room.config;
+  const bool may_spill = config.offload.optimizer != Offload::none && !config.offload.dir.empty();
+  std::optional<Compiler> trial;
+  Coordinates at;
+  State least;
+  together(world, [&] {
+    freeze_for(config, purpose);
+    Layout resolved = resolve_layout(model_, config, world.size(), backend_.target,
+                                     read_table(config.parallel.schedule));
+    if (may_spill) resolved.tiers.first_spilled = 0;
+    at = resolved.mesh.locate(world.rank());
+    least = trial.emplace(model_, resolved, config.optimizer, purpose, at.data, at.tensor)
+                .state(at.pipeline);
+  });
+  // A program grows with its state, so one that is far too large would not even compile.
+  Footprint certain = footprint_of(least);
+  for (const Home& home : least.homes) {
+    if (may_spill && home.gradients) {
+      certain[static_cast<int>(Tier::nvme)] -= least.buffers[home.gradients.buffer].bytes;
+    }
+  }
+  check_room(room, certain, saved_bytes(least), " for its state alone");
+
+  Layout settled = trial->layout;
+  together(world, [&] {
+    if (!may_spill) return;
+    settled = spill_gradients(*trial, at.pipeline, [&](const Program& program) {
+      return fits_host(room, program.arena_bytes, saved_bytes(least));
+    });
+  });
+  return settled;
+}
+
+void Engine::compile(const Config& config, const Layout& resolved,
+                     const std::vector<Purpose>& purposes) {
+  const Coordinates at = resolved.mesh.locate(world.rank());
+  for (const Purpose purpose : purposes) {
+    const Compiler& made =
+        compilers_.emplace_back(model_, resolved, config.optimizer, purpose, at.data, at.tensor);
+    programs_.push_back(made.link(at.pipeline, config.debug.shuffle_order.has_value()));
+    verify(made, programs_.back());
+    if (purpose == Purpose::train && config.debug.check_finite) {
+      probes_ = passes::probe_outputs(programs_.back());
+    }
+  }
+  state_ = compiler().state(at.pipeline);
+}
+
+template <class T>
+std::span<T> Engine::column(BatchField field) const {
+  std::byte* start = machine_->address(program().buffers[state_.host_batch]);
+  return {reinterpret_cast<T*>(start + batch_offset(field, layout().tokens())),
+          static_cast<std::size_t>(layout().tokens())};
+}
+
+Batch Engine::batch() const {
+  return {*reinterpret_cast<BatchHeader*>(machine_->address(program().buffers[state_.host_batch])),
+          column<std::int32_t>(BatchField::tokens), column<std::int32_t>(BatchField::targets),
+          column<std::int32_t>(BatchField::positions), column<float>(BatchField::loss_weights)};
+}
+
+std::span<const double> Engine::probe_sums() const {
+  const std::byte* start = machine_->address(program().buffers[probes_.host_sums]);
+  return {reinterpret_cast<const double*>(start), probes_.kernels.size()};
+}
+
+Standing Engine::standing() const {
+  Standing all;
+  for (const std::unique_ptr<Executor>& executor : executors_) {
+    Standing own = executor->standing();
+    own.progress += all.progress;
+    if (all.place.empty()) all = own;  // one program at a time runs
+    all.progress = own.progress;
+  }
+  return all;
+}
+
+Totals Engine::run(Purpose purpose) {
+  const auto found = std::find_if(compilers_.begin(), compilers_.end(),
+                                  [&](const Compiler& made) { return made.purpose == purpose; });
+  expect(found != compilers_.end(), "the engine has a program for the purpose");
+  Executor* executor = executors_[found - compilers_.begin()].get();
+  // A program's waits reach back into its own last iteration, but not into another program's.
+  or_end_job(world, [&] {
+    if (executor != running_) drain();
+    running_ = executor;
+    executor->run();
+  });
+  ++host_progress;
+  Totals totals;
+  std::memcpy(&totals, machine_->address(program().buffers[state_.host_totals]), sizeof totals);
+  return totals;
+}
+
+void Engine::snapshot(TileSink sink) {
+  expect(compiler().purpose == Purpose::train, "only training is saved");
+  if (running_ != executors_.front().get()) drain();
+  running_ = executors_.front().get();
+  running_->snapshot(std::move(sink));
+}
+
+void Engine::drain() {
+  if (running_ != nullptr) std::exchange(running_, nullptr)->drain();
+}
+
+void Engine::read(int buffer, std::int64_t offset, std::span<std::byte> bytes) {
+  drain();
+  machine_->download(program().buffers[buffer], offset, bytes);
+}
+
+void Engine::write(int buffer, std::int64_t offset, std::span<const std::byte> bytes) {
+  drain();
+  machine_->upload(program().buffers[buffer], offset, bytes);
+}
+
+}  // namespace sennit

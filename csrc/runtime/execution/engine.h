@@ -1,0 +1,80 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "program/compiler.h"
+#include "program/passes/probe_outputs.h"
+#include "runtime/execution/executor.h"
+#include "runtime/execution/room.h"
+
+namespace sennit {
+
+/// This rank's share of the next batch, in host memory.
+struct Batch {
+  BatchHeader& header;
+  std::span<std::int32_t> tokens, targets, positions;
+  std::span<float> loss_weights;
+};
+
+/// One rank of a job, compiled, verified and allocated: a state, and a program for each purpose.
+class Engine {
+ public:
+  /// Called by every rank. Without `Purpose::train` there are no gradients and no optimizer state.
+  Engine(World& world, const Config& config, Model model, const std::vector<Purpose>& purposes);
+
+  World& world;
+
+  const Model& model() const { return model_; }
+  const Layout& layout() const { return compilers_.front().layout; }
+  const Compiler& compiler() const { return compilers_.front(); }
+  const State& state() const { return state_; }
+  const Device& device() const { return *backend_.device; }
+  const Machine& machine() const { return *machine_; }
+  /// The first purpose's.
+  const Program& program() const { return programs_.front(); }
+  Executor& executor() { return *executors_.front(); }
+  /// Of `debug.check_finite`, as of the last training step.
+  const passes::Probes& probes() const { return probes_; }
+  std::span<const double> probe_sums() const;
+  /// Any thread may ask.
+  Standing standing() const;
+
+  Batch batch() const;
+  /// Runs the batch on every rank. Training's update goes on after this returns.
+  Totals run(Purpose purpose);
+
+  /// Passes `State::saved`, as of the last step, to `sink`, while the next step runs.
+  void snapshot(TileSink sink);
+  void await_snapshot() { executors_.front()->await_snapshot(); }
+  /// For how long updates have stood waiting for snapshots, since the last call.
+  double take_stall_seconds() { return executors_.front()->take_stall_seconds(); }
+
+  /// Both wait for any running program, and take a buffer of the state.
+  void read(int buffer, std::int64_t offset, std::span<std::byte> bytes);
+  void write(int buffer, std::int64_t offset, std::span<const std::byte> bytes);
+
+ private:
+  void freeze_for(const Config& config, Purpose purpose);
+  /// With the gradients' tiers decided.
+  Layout settle_layout(const Room& room, Purpose purpose);
+  void compile(const Config& config, const Layout& resolved, const std::vector<Purpose>& purposes);
+  void drain();
+  template <class T>
+  std::span<T> column(BatchField field) const;
+
+  Model model_;
+  Backend backend_;
+  std::deque<Compiler> compilers_;
+  State state_;
+  std::vector<Program> programs_;
+  passes::Probes probes_;
+  std::optional<Machine> machine_;
+  std::vector<std::unique_ptr<Executor>> executors_;
+  Executor* running_ = nullptr;
+};
+
+}  // namespace sennit

@@ -1,0 +1,144 @@
+#include "runtime/execution/room.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "device/cpu/host.h"
+#include "planner/search.h"
+
+namespace sennit {
+namespace {
+
+/// Outside the arenas: kernels' workspaces and code, and the buffers that load weights.
+constexpr std::int64_t kSlackBytes = 96 * kMiB;
+
+constexpr std::string_view kRemedy =
+    "try a smaller train.micro_batch, train.recompute=full, a higher parallel.zero, more ranks, or "
+    "offload";
+
+std::int64_t of(const Footprint& arenas, Tier tier) { return arenas[static_cast<int>(tier)]; }
+
+/// The host memory that the rank has yet to take.
+std::int64_t host_need(const Room& room, const Footprint& arenas, std::int64_t saved_bytes) {
+  std::int64_t bytes = checked_add(of(arenas, Tier::host), kSlackBytes);
+  if (!room.backend.host) bytes = checked_add(bytes, of(arenas, Tier::device));
+  // Shared memory holds the last step while the next is written.
+  return room.config.checkpoint.memory ? checked_add(bytes, 2 * saved_bytes) : bytes;
+}
+
+/// Less a margin, for the linked programs and for what others take meanwhile.
+std::int64_t host_room(const Room& room) {
+  std::int64_t bytes = room.backend.device->available(Tier::host);
+  if (const std::optional<std::int64_t> cap = room.config.offload.host_memory) {
+    bytes = std::min(bytes, *cap - cpu::resident_memory());
+  }
+  return bytes - kSlackBytes / 4;
+}
+
+/// Over the ranks of this host.
+std::int64_t sum_on_host(World& world, std::int64_t own) {
+  const std::vector<std::int64_t> all = tell_all(world, own);
+  const std::string here = world.host(world.rank());
+  std::int64_t sum = 0;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (world.host(rank) == here) sum = checked_add(sum, all[rank]);
+  }
+  return sum;
+}
+
+std::string ranks_here(const World& world) {
+  if (world.local_size() == 1) return fmt::format("rank {} needs", world.rank());
+  return fmt::format("the {} ranks on {} need", world.local_size(), world.host(world.rank()));
+}
+
+void check_drives(const Room& room, std::int64_t file_bytes, std::string_view what) {
+  std::map<std::uint64_t, std::int64_t> taken;  // by volume
+  for (const std::string& directory : room.config.offload.dir) {
+    const Volume volume = volume_of(directory);
+    const std::int64_t needed = taken[volume.id] += file_bytes;
+    if (needed <= volume.free_bytes) continue;
+    refuse("{} {} of disk{} in {}, which has {} free; list more drives in offload.dir",
+           ranks_here(room.world), format_bytes(needed), what, directory,
+           format_bytes(volume.free_bytes));
+  }
+}
+
+void check_tiers(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
+                 std::string_view what) {
+  World& world = room.world;
+  const Device& device = *room.backend.device;
+  const OffloadConfig& offload = room.config.offload;
+  const std::int64_t need = host_need(room, arenas, saved_bytes);
+  const std::int64_t all_need = sum_on_host(world, need);
+  const std::int64_t file_bytes = sum_on_host(
+      world,
+      offload.dir.empty() ? 0 : Swap::file_bytes(of(arenas, Tier::nvme), offload.dir.size()));
+  together(world, [&] {
+    if (const std::int64_t has = device.available(Tier::device);
+        room.backend.host && of(arenas, Tier::device) > has) {
+      refuse("rank {} needs {} of device memory{}, and has {}; {}", world.rank(),
+             format_bytes(of(arenas, Tier::device)), what, format_bytes(has), kRemedy);
+    }
+    if (const std::int64_t peak = cpu::resident_memory() + need;
+        offload.host_memory && peak > *offload.host_memory) {
+      refuse("offload.host_memory is {}, but rank {} needs {}{}; raise it, or {} to nvme",
+             format_bytes(*offload.host_memory), world.rank(), format_bytes(peak), what, kRemedy);
+    }
+    if (const std::int64_t has = device.available(Tier::host) * world.local_size();
+        all_need > has) {
+      refuse("{} {} of host memory{}, and {} is free; {} to nvme", ranks_here(world),
+             format_bytes(all_need), what, format_bytes(has), kRemedy);
+    }
+    if (file_bytes > 0) check_drives(room, file_bytes, what);
+  });
+}
+
+/// What this rank has, as a test that is quick enough for a search.
+planner::Fits fits_here(const Room& room, std::int64_t saved_bytes) {
+  const Device& device = *room.backend.device;
+  const std::vector<std::string>& directories = room.config.offload.dir;
+  std::map<std::uint64_t, std::int64_t> files;  // by volume
+  std::int64_t file_bytes = kGiB * kGiB;
+  for (const std::string& directory : directories) {
+    const Volume volume = volume_of(directory);
+    file_bytes = std::min(file_bytes, volume.free_bytes / ++files[volume.id]);
+  }
+  const Footprint has = {device.available(Tier::device), host_room(room),
+                         file_bytes * std::ssize(directories) / room.world.local_size()};
+  return [=, &room](Footprint arenas) {
+    arenas[static_cast<int>(Tier::host)] = host_need(room, arenas, saved_bytes);
+    return std::ranges::equal(arenas, has, std::less_equal<>());
+  };
+}
+
+/// The end of a refusal, if the job trains and another layout would fit on its ranks.
+std::string suggest_layout(const Room& room, std::int64_t saved_bytes) {
+  if (std::ranges::all_of(room.model.parameters, &Parameter::frozen)) return {};
+  const std::optional<planner::Overrides> nearest =
+      planner::nearest_fit({room.model, room.config, room.world.size()}, room.backend.target,
+                           room.world.local_size(), fits_here(room, saved_bytes));
+  if (!nearest) return {};
+  std::string text = "\nThe nearest layout that fits:";
+  for (const std::string& setting : *nearest) text += ' ' + setting;
+  return text;
+}
+
+}  // namespace
+
+bool fits_host(const Room& room, const Footprint& arenas, std::int64_t saved_bytes) {
+  return host_need(room, arenas, saved_bytes) <= host_room(room);
+}
+
+void check_room(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
+                std::string_view what) {
+  try {
+    check_tiers(room, arenas, saved_bytes, what);
+  } catch (const Refusal& refusal) {
+    together(room.world, [&] {
+      if (room.world.rank() == 0) refuse("{}{}", refusal.what(), suggest_layout(room, saved_bytes));
+    });
+  }
+}
+
+}  // namespace sennit

@@ -1,0 +1,108 @@
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "core/random.h"
+#include "runtime/execution/executor.h"
+
+namespace sennit {
+namespace {
+
+/// The host keeps the waits itself, and starts one instruction at a time. Streams have priorities
+/// that change now and then, so that each spends stretches as far ahead, and as far behind, as it
+/// may.
+class ShuffledExecutor final : public Executor {
+ public:
+  ShuffledExecutor(const Machine& machine, const Program& program, std::uint64_t seed)
+      : Executor(machine, program),
+        key_(random::fold(seed, program.rank)),
+        lanes_(streams_.size()),
+        runs_(bound_.size()) {
+    for (int i = 0; i < bound_.size(); ++i)
+      lanes_[program.instructions[i].stream].order.push_back(i);
+    for (Lane& lane : lanes_) lane.ended = machine.device().make_event();
+  }
+
+  void run() override {
+    steps_.push_back(std::ssize(snapshots_));
+    while (is_pending(program_.result)) advance();
+  }
+
+  void drain() override {
+    const auto pending = [&](const Lane& lane) { return is_pending(lane.order.back()); };
+    while (std::any_of(lanes_.begin(), lanes_.end(), pending)) advance();
+  }
+
+  void await_snapshot() override {
+    while (step_length_ < bound_.size() && is_pending(bound_.size() - 1)) advance();
+  }
+
+ private:
+  struct Lane {
+    std::vector<int> order;
+    std::size_t next = 0;
+    bool busy = false;
+    std::uint64_t priority = 0;
+    std::unique_ptr<Event> ended;
+  };
+
+  std::uint64_t draw() { return random::fold(key_, draws_++); }
+
+  void issue_snapshot() override { snapshots_.push_back(std::ssize(steps_)); }
+
+  const std::vector<std::int64_t>& issues_of(std::size_t index) const {
+    return index < step_length_ ? steps_ : snapshots_;
+  }
+  bool is_pending(std::size_t index) const { return runs_[index] < issues_of(index).size(); }
+
+  bool is_ready(const Lane& lane) const {
+    const int index = lane.order[lane.next];
+    const std::vector<int>& waits = program_.instructions[index].waits;
+    return !lane.busy && is_pending(index) &&
+           std::all_of(waits.begin(), waits.end(), [&](int other) {
+             if (&issues_of(other) != &issues_of(index)) {
+               return runs_[other] >= issues_of(index)[runs_[index]];
+             }
+             return runs_[other] >= runs_[index] + (other < index ? 1 : 0);
+           });
+  }
+
+  void advance() {
+    constexpr int kMeanStretch = 64;
+    Lane* chosen = nullptr;
+    for (Lane& lane : lanes_) {
+      if (lane.priority == 0 || draw() % kMeanStretch == 0) lane.priority = draw();
+      if (lane.busy && lane.ended->reached()) {
+        ++runs_[lane.order[lane.next]];
+        lane.next = (lane.next + 1) % lane.order.size();
+        lane.busy = false;
+        return;
+      }
+      if (is_ready(lane) && (chosen == nullptr || lane.priority > chosen->priority)) chosen = &lane;
+    }
+    if (chosen == nullptr) return std::this_thread::sleep_for(std::chrono::microseconds(100));
+
+    const Bound& bound = bound_[chosen->order[chosen->next]];
+    bound.operation->enqueue(*bound.stream);
+    bound.stream->record(*chosen->ended);
+    chosen->busy = true;
+    // A transfer needs its peers, and so cannot be waited for.
+    if (chosen == &lanes_[kComputeStream]) chosen->ended->synchronize();
+  }
+
+  random::Key key_;
+  std::uint64_t draws_ = 0;
+  std::vector<Lane> lanes_;
+  std::vector<std::int64_t> runs_;  // how often each instruction has ended
+  // For each step that was issued, how many snapshots were issued before it; and the reverse.
+  std::vector<std::int64_t> steps_, snapshots_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_shuffled_executor(const Machine& machine, const Program& program,
+                                                 std::uint64_t seed) {
+  return std::make_unique<ShuffledExecutor>(machine, program, seed);
+}
+
+}  // namespace sennit

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/box.h"
+
+namespace sennit {
+
+struct ParameterNorms {
+  std::string name;
+  double weight = 0, gradient = 0;
+};
+
+/// A line of metrics.jsonl.
+struct StepResult {
+  std::int64_t step = 0;
+  double loss = 0, grad_norm = 0, lr = 0;
+  std::map<std::string, double> metrics;  ///< the model's own
+  bool skipped = false;
+  bool passed_over = false;  ///< skipped because of `data.skip_steps`
+  /// The step's positions in the order of `data.train`; none for a batch of the caller's.
+  std::int64_t first_sample = 0, samples = 0;
+  /// Of each source, in a run that has had several. They last until the next step.
+  std::span<const Range> draws;
+  double epochs = 0;        ///< of `data.train`, so far
+  std::int64_t tokens = 0;  ///< trained on so far
+  double step_seconds = 0, tokens_per_second = 0, checkpoint_stall_seconds = 0;
+  std::optional<double> validation_loss;
+  std::map<std::string, double> validation_losses;  ///< of the sets that have names
+  std::vector<ParameterNorms> norms;                ///< on rank 0, in the steps that measure them
+};
+
+/// In quotes, as JSON has it.
+std::string json_string(std::string_view text);
+
+class MetricsLog {
+ public:
+  /// Keeps the lines up to `step`, and drops the rest.
+  MetricsLog(std::string path, std::int64_t step);
+
+  /// A number that is not finite is written as null, since JSON has no other way.
+  void append(const StepResult& result);
+  const std::string& last_line() const { return line_; }
+  /// Before a checkpoint, so that a resume finds the lines of its steps.
+  void sync();
+
+ private:
+  std::string path_, line_;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+};
+
+}  // namespace sennit

@@ -1,0 +1,104 @@
+#include "runtime/reporting/summary.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "program/usage.h"
+#include "runtime/backend/diagnosis.h"
+
+namespace sennit {
+namespace {
+
+std::string count_of(std::int64_t count) {
+  const auto amount = static_cast<double>(count);
+  if (count >= 1'000'000'000) return fmt::format("{:.2f} billion", amount / 1e9);
+  if (count >= 1'000'000) return fmt::format("{:.2f} million", amount / 1e6);
+  return std::to_string(count);
+}
+
+std::string describe_model(const Engine& engine) {
+  std::int64_t frozen = 0;
+  for (const Parameter& parameter : engine.model().parameters) {
+    if (parameter.frozen) frozen += parameter.shape().size();
+  }
+  return fmt::format("{} parameters{} in {} blocks, {}", count_of(engine.model().parameter_count()),
+                     frozen > 0 ? fmt::format(" ({} frozen)", count_of(frozen)) : "",
+                     engine.model().blocks.size(), name_of(engine.layout().target.dtype));
+}
+
+std::string describe_mesh(const Layout& layout) {
+  const Mesh& mesh = layout.mesh;
+  std::string text = fmt::format("pipeline {} x data {} x tensor {}{}", mesh.pipeline, mesh.data,
+                                 mesh.tensor, layout.sequence ? " (sequence parallel)" : "");
+  if (layout.shards > 1) {
+    const int stage = layout.shards_weights ? 3 : layout.shards_gradients ? 2 : 1;
+    text += fmt::format(", ZeRO {} over {} ranks", stage, layout.shards);
+  }
+  return text;
+}
+
+std::string describe_stages(const Compiler& compiler) {
+  std::string text;
+  for (std::size_t stage = 0; stage < compiler.stages.size(); ++stage) {
+    const bool first = stage == 0, last = stage + 1 == compiler.stages.size();
+    const std::int64_t layers = compiler.stages[stage].size() - (first ? 1 : 0) - (last ? 1 : 0);
+    text += fmt::format("{}{}{}", first ? "embedding + " : " | ", layers, last ? " + head" : "");
+  }
+  return text + " (layers on each)";
+}
+
+std::string describe_arena(const Program& program, Tier tier) {
+  std::string parts;
+  for (const auto& [role, bytes] : usage_of(program, tier)) {
+    if (role == Role::fixture) continue;
+    parts += fmt::format("{} {} {}", parts.empty() ? ":" : ",", name_of(role), format_bytes(bytes));
+  }
+  return fmt::format("{} on rank {}{}", format_bytes(program.arena_bytes[static_cast<int>(tier)]),
+                     program.rank, parts);
+}
+
+/// Of the rank on which it is the largest.
+std::string describe_fullest(const Engine& engine, Tier tier) {
+  World& world = engine.world;
+  const std::vector<std::int64_t> bytes =
+      tell_all(world, engine.program().arena_bytes[static_cast<int>(tier)]);
+  const auto fullest = static_cast<int>(std::ranges::max_element(bytes) - bytes.begin());
+  if (bytes[fullest] == 0) return {};
+  std::string text = describe_arena(engine.program(), tier);
+  if (const auto& swap = engine.machine().swap(); swap && tier == Tier::nvme) {
+    text += "; by " + swap->method();
+  }
+  return world.broadcast(text, fullest);
+}
+
+}  // namespace
+
+std::string summary_line(std::string_view title, std::string_view text) {
+  return fmt::format("{:<8}{}\n", title, text);
+}
+
+std::string summarize(const Engine& engine) {
+  World& world = engine.world;
+  const Layout& layout = engine.layout();
+  std::string text;
+  const auto line = [&](std::string_view title, const std::string& content) {
+    text += summary_line(title, content);
+  };
+  line("model", describe_model(engine));
+  line("device", engine.device().description());
+  if (const std::string fault = check_binding(world); !fault.empty()) line("warning", fault);
+  line("mesh", describe_mesh(layout));
+  if (layout.schedule.stages() > 1) line("stages", describe_stages(engine.compiler()));
+  line("batch", fmt::format("{} x {} sequences of {} tokens on each data rank",
+                            layout.schedule.micro_batches, layout.micro_batch, layout.seq_len));
+  line("memory", describe_fullest(engine, Tier::device));
+  if (!layout.tiers.offloads()) return text;
+  for (const Tier tier : {Tier::host, Tier::nvme}) {
+    if (const std::string arena = describe_fullest(engine, tier); !arena.empty()) {
+      line(name_of(tier), arena);
+    }
+  }
+  return text;
+}
+
+}  // namespace sennit

@@ -1,0 +1,176 @@
+#include "runtime/reporting/tracing.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <limits>
+#include <map>
+#include <sstream>
+#include <utility>
+
+#include "comm/alone.h"
+#include "planner/trace.h"
+#include "storage/file.h"
+
+namespace sennit {
+namespace {
+
+/// About 150 MB of JSON, which a browser can still open.
+constexpr std::int64_t kMostSpans = 1'000'000;
+
+std::int64_t nanoseconds_now() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// What to add to this rank's clock to get rank 0's. Rank 0 reads its own between a question and
+/// the answer, which bounds the difference from both sides.
+std::int64_t clock_offset(World& world, const std::vector<int>& ranks) {
+  constexpr int kRoundTrips = 8;
+  std::int64_t least = std::numeric_limits<std::int64_t>::min();
+  std::int64_t most = std::numeric_limits<std::int64_t>::max();
+  for (const int rank : ranks) {
+    for (int trip = 0; trip < kRoundTrips && rank != 0; ++trip) {
+      if (world.rank() == 0) {
+        world.receive(rank);
+        world.send(std::to_string(nanoseconds_now()), rank);
+      } else if (world.rank() == rank) {
+        const std::int64_t asked = nanoseconds_now();
+        world.send("?", 0);
+        const std::int64_t theirs = std::stoll(world.receive(0));
+        least = std::max(least, theirs - nanoseconds_now());
+        most = std::min(most, theirs - asked);
+      }
+    }
+  }
+  const bool same_clock = least <= 0 && 0 <= most;
+  return same_clock ? 0 : least + (most - least) / 2;
+}
+
+/// All ranks, or as many whole pipelines as fit in a file.
+std::vector<int> ranks_to_keep(const Engine& engine) {
+  std::array<std::int64_t, 1> spans = {std::ssize(engine.program().instructions)};
+  engine.world.sum(spans);
+  const Mesh& mesh = engine.layout().mesh;
+  const int pipelines = mesh.data * mesh.tensor;
+  const std::int64_t kept = std::max<std::int64_t>(kMostSpans * pipelines / spans[0], 1);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < mesh.size(); ++rank) {
+    if (rank % pipelines < kept) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+/// The word that follows the number in its description, such as "linear" or "all_gather".
+std::string span_name(const Program& program, int instruction) {
+  std::string number, name;
+  std::istringstream(program.describe(instruction)) >> number >> name;
+  return name;
+}
+
+/// Reads what each rank's `take_spans` wrote, and counts time from the first span of all.
+std::string merge(const std::vector<std::string>& texts) {
+  std::vector<Span> spans;
+  std::map<int, std::vector<std::string>> streams;
+  for (int rank = 0; rank < std::ssize(texts); ++rank) {
+    std::istringstream text(texts[rank]);
+    for (std::string name; std::getline(text, name) && !name.empty();) {
+      streams[rank].push_back(name);
+    }
+    Span span{.rank = rank};
+    Origin& origin = span.origin;
+    int phase = 0;
+    while (text >> span.stream >> span.begin >> span.end >> origin.block >> origin.micro_batch >>
+           phase >> origin.group >> std::ws) {
+      origin.phase = kPhases.at(phase);
+      std::getline(text, span.name);
+      spans.push_back(span);
+    }
+  }
+  const double start = std::ranges::min(spans, {}, &Span::begin).begin;
+  for (Span& span : spans) {
+    span.begin = (span.begin - start) / 1e9;
+    span.end = (span.end - start) / 1e9;
+  }
+  return trace_json(spans, streams);
+}
+
+}  // namespace
+
+class Tracer::TimedOperation final : public Operation {
+ public:
+  explicit TimedOperation(std::unique_ptr<Operation> operation) : timed(std::move(operation)) {}
+
+  void enqueue(Stream& stream) override {
+    stream.call(note_begin_);
+    timed->enqueue(stream);
+    stream.call(note_end_);
+  }
+
+  std::unique_ptr<Operation> timed;
+  Range time;  ///< all zero unless it has run
+
+ private:
+  const std::function<void()> note_begin_ = [this] { time.begin = nanoseconds_now(); };
+  const std::function<void()> note_end_ = [this] { time.end = nanoseconds_now(); };
+};
+
+Tracer::Tracer(Engine& engine, const Config& config) : engine_(engine), config_(config) {}
+
+bool Tracer::traces(std::int64_t step) const {
+  return std::ranges::count(config_.debug.trace_steps, step) > 0 && !config_.data.passes_over(step);
+}
+
+void Tracer::begin(std::int64_t step) {
+  if (!traces(step) || !wrappers_.empty()) return;
+  for (int i = 0; i < std::ssize(engine_.program().instructions); ++i) {
+    std::unique_ptr<Operation>& operation = engine_.executor().operation(i);
+    auto wrapper = std::make_unique<TimedOperation>(std::move(operation));
+    wrappers_.push_back(wrapper.get());
+    operation = std::move(wrapper);
+  }
+}
+
+/// The streams' names, an empty line, and a line for each span. It takes the wrappers off.
+std::string Tracer::take_spans(std::int64_t clock_offset) {
+  const Program& program = engine_.program();
+  std::string text;
+  for (const Channel& channel : program.streams) text += channel.name + '\n';
+  text += '\n';
+  for (int i = 0; i < std::ssize(wrappers_); ++i) {
+    const Instruction& instruction = program.instructions[i];
+    const Origin& origin = instruction.origin;
+    if (const Range time = wrappers_[i]->time; time.end != 0) {
+      text +=
+          fmt::format("{} {} {} {} {} {} {} {}\n", instruction.stream, time.begin + clock_offset,
+                      time.end + clock_offset, origin.block, origin.micro_batch,
+                      index_of(origin.phase), origin.group, span_name(program, i));
+    }
+    engine_.executor().operation(i) = std::move(wrappers_[i]->timed);
+  }
+  wrappers_.clear();
+  return text;
+}
+
+void Tracer::end(std::int64_t step, const std::string& about) {
+  if (!traces(step)) return;
+  World& world = engine_.world;
+  or_end_job(world, [&] { engine_.executor().drain(); });
+  const std::vector<int> kept = ranks_to_keep(engine_);
+  const std::string own = take_spans(clock_offset(world, kept));
+  const std::vector<std::string> texts =
+      world.gather(std::ranges::binary_search(kept, world.rank()) ? own : "");
+  together(world, [&] {
+    if (world.rank() != 0) return;
+    const std::string trace = merge(texts), folder = config_.run.dir + "/traces";
+    make_directories(folder);
+    Replacement file(fmt::format("{}/step-{:08}.json", folder, step));
+    file.append(bytes_of(fmt::format("{{\"otherData\": {},\n", about)));
+    file.append(bytes_of(trace).subspan(1));  // the rest of its object
+    file.commit();
+    if (std::ssize(kept) == world.size()) return;
+    fmt::print(stderr, "sennit: for its size, the trace of step {} has {} of the {} ranks\n", step,
+               kept.size(), world.size());
+  });
+}
+
+}  // namespace sennit

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "checkpoint/saver.h"
+#include "runtime/execution/engine.h"
+
+namespace sennit {
+
+/// Decides what a job starts from, and which steps it saves to which levels. Every member but
+/// `take_stall_seconds` is called by every rank.
+class Checkpointer {
+ public:
+  /// Adds a line to the start-up summary.
+  using Note = std::function<void(std::string_view title, const std::string& text)>;
+
+  Checkpointer(Engine& engine, const Config& config);
+  ~Checkpointer();
+  Checkpointer(const Checkpointer&) = delete;
+  Checkpointer& operator=(const Checkpointer&) = delete;
+
+  struct Restored {
+    bool has_weights = false;
+    std::optional<RunRecord> record;  ///< if the run goes on from there
+  };
+  /// Loads the run's newest checkpoint, or else `checkpoint.load`. `model` is as in `RunRecord`.
+  Restored restore(const std::string& model, const Note& note);
+
+  /// Before the first step. `prepare` runs on another thread, ahead of each commit.
+  void start(std::int64_t step, std::function<void()> prepare);
+  /// Begins the saves that are due, and throws if an earlier one has failed. After the job's last
+  /// step it returns only once that is committed.
+  void after_step(const RunRecord& record, bool is_last);
+  /// Commits the step to `run.dir`, and returns when that is done.
+  void save(const RunRecord& record);
+  /// Waits for the saves under way. It needs nothing of the other ranks' own threads.
+  void finish();
+
+  /// For how long saving has held training up, since the last call.
+  double take_stall_seconds();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void describe(const Note& note) const;
+  Restored branch(const std::string& model, const Note& note);
+  void open_saver(std::int64_t step);
+  std::vector<Level> due_levels(std::int64_t step);
+  void begin(const RunRecord& record, std::span<const Level> levels);
+  void wait(std::span<const Level> levels);
+
+  Engine& engine_;
+  const CheckpointConfig config_;
+  const std::uint64_t seed_;
+  const bool is_training_;
+  std::array<Interval, kLevels.size()> intervals_;
+  Places places_;
+  Nodes nodes_;
+  std::function<void()> prepare_ = [] {};
+  std::optional<Saver> saver_;
+
+  std::array<Clock::time_point, kLevels.size()> begun_at_;
+  std::int64_t step_ = 0;                            ///< of the engine's state
+  std::int64_t begun_step_ = -1, shared_step_ = -1;  ///< the last begun and committed in run.dir
+  Clock::duration stalled_{};
+};
+
+}  // namespace sennit

@@ -1,0 +1,84 @@
+#include "runtime/saving/restore.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "runtime/execution/parameters.h"
+
+namespace sennit {
+namespace {
+
+std::string spell(const std::vector<std::int64_t>& dims) { return nlohmann::json(dims).dump(); }
+
+/// Only the part "architecture" of a description decides what the weights mean.
+void check_same_model(const Engine& engine, const Checkpoint& checkpoint, const std::string& model,
+                      bool adds_adapters) {
+  std::string differences;
+  const auto differs = [&](std::string_view what, std::string_view theirs, std::string_view ours) {
+    differences += fmt::format("{} is {} there, and {} here; ", what, theirs, ours);
+  };
+  const auto architecture = [](const std::string& description) {
+    return nlohmann::json::parse(description).value("architecture", nlohmann::json::object());
+  };
+  const nlohmann::json theirs = architecture(checkpoint.record().model), ours = architecture(model);
+  // All of them, since the key that the user changed may come after those that derive from it.
+  for (const auto& [key, value] : theirs.items()) {
+    if (!ours.contains(key) || ours[key] == value) continue;
+    differs(key.starts_with("lora.") ? key : "model." + key, value.dump(), ours[key].dump());
+  }
+
+  auto shapes = checkpoint.record().shapes;
+  for (const Parameter& parameter : engine.model().parameters) {
+    const auto saved = shapes.extract(parameter.name);
+    if (!saved && parameter.is_adapter && adds_adapters) continue;
+    if (differences.empty() && (!saved || saved.mapped() != parameter.dims)) {
+      differs(parameter.name, saved ? spell(saved.mapped()) : "absent", spell(parameter.dims));
+    }
+  }
+  if (differences.empty() && !shapes.empty()) {
+    differs(shapes.begin()->first, spell(shapes.begin()->second), "absent");
+  }
+  if (!differences.empty()) {
+    refuse("{} holds another model: {}restore the setting, or choose a new run.dir",
+           checkpoint.path(), differences);
+  }
+}
+
+}  // namespace
+
+void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model,
+                     std::optional<std::uint64_t> seed) {
+  check_same_model(engine, checkpoint, model, seed.has_value());
+  const PieceSource drawn = initial_weights(engine.model(), seed.value_or(0));
+  load(engine, kWeights, [&](const Piece& piece, std::span<float> values) {
+    if (!checkpoint.record().shapes.contains(piece.parameter)) return drawn(piece, values);
+    checkpoint.read(piece, values);
+  });
+}
+
+void restore_state(Engine& engine, const Checkpoint& checkpoint, const std::string& model) {
+  restore_weights(engine, checkpoint, model);
+  const auto read = [&](const Piece& piece, std::span<float> values) {
+    if (!checkpoint.has(piece.parameter, piece.slot)) {
+      refuse(
+          "{} was frozen in {}, so it has no optimizer state to resume from; keep model.freeze "
+          "as it was, or start a new run from its weights, with checkpoint.load_only",
+          piece.parameter, checkpoint.path());
+    }
+    checkpoint.read(piece, values);
+  };
+  for (const Field field : kOptimizerFields) load(engine, field, read);
+}
+
+std::vector<Piece> restored_pieces(const Engine& engine) {
+  std::vector<Piece> pieces;
+  for (const Field field : kSavedFields) {
+    for (Holding& holding : holdings(engine, field, Share::held)) {
+      pieces.push_back(std::move(holding.piece));
+    }
+  }
+  return pieces;
+}
+
+}  // namespace sennit

@@ -1,0 +1,96 @@
+#include "runtime/training/batches.h"
+
+#include <algorithm>
+#include <array>
+#include <exception>
+#include <numeric>
+
+#include "runtime/supervision/signals.h"
+
+namespace sennit {
+
+BatchLoader::BatchLoader(Engine& engine)
+    : engine_(engine),
+      at_(engine.layout().mesh.locate(engine.world.rank())),
+      vocabulary_(engine.model().vocabulary()) {}
+
+template <class Fill>
+std::int64_t BatchLoader::fill_and_count(const Fill& fill) {
+  const Batch batch = engine_.batch();
+  std::exception_ptr failure;
+  try {
+    fill(batch);
+  } catch (const Error&) {
+    failure = std::current_exception();
+  }
+  // One message a step carries the count, and the news that a rank met bad data or a signal.
+  std::array<std::int64_t, 3> sums = {0, failure ? 1 : 0, StopSignals::pending() ? 1 : 0};
+  auto& [count, failures, signals] = sums;
+  if (at_.pipeline == 0 && at_.tensor == 0) {
+    count = std::ssize(batch.targets) -
+            std::count(batch.targets.begin(), batch.targets.end(), kIgnored);
+  }
+  engine_.world.sum(sums);
+  stop_is_asked_ = signals > 0;
+  if (failures > 0) {
+    together(engine_.world, [&] {
+      if (failure) std::rethrow_exception(failure);
+    });
+  }
+  const float weight = 1.0F / static_cast<float>(std::max<std::int64_t>(count, 1));
+  std::transform(batch.targets.begin(), batch.targets.end(), batch.loss_weights.begin(),
+                 [&](std::int32_t target) { return target == kIgnored ? 0.0F : weight; });
+  return count;
+}
+
+std::int64_t BatchLoader::load(const Blend& blend, std::span<const Range> draws) {
+  const std::int64_t seq_len = engine_.layout().seq_len,
+                     share = engine_.layout().tokens() / seq_len;
+  return fill_and_count([&](const Batch& batch) {
+    const auto row = [&](std::int64_t i) {
+      const auto of = [&](std::span<std::int32_t> column) {
+        return column.subspan(i * seq_len, seq_len);
+      };
+      return Sample{of(batch.tokens), of(batch.targets), of(batch.positions)};
+    };
+    std::int64_t first = -at_.data * share;  // an ingredient's first row, from this rank's first
+    for (std::size_t i = 0; i < draws.size(); first += draws[i++].size()) {
+      const Range rows = intersect(Range{first, first + draws[i].size()}, Range{0, share});
+      for (std::int64_t r = rows.begin; r < rows.end; ++r) {
+        const std::int64_t index = blend.sample_of(i, draws[i].begin + r - first);
+        blend.ingredients()[i].source->read(index, vocabulary_, row(r));
+      }
+    }
+    for (std::int64_t r = std::max<std::int64_t>(first, 0); r < share; ++r) {
+      const Sample unused = row(r);
+      std::ranges::fill(unused.tokens, 0);
+      std::ranges::fill(unused.targets, kIgnored);
+      std::iota(unused.positions.begin(), unused.positions.end(), 0);
+    }
+  });
+}
+
+std::int64_t BatchLoader::load(std::span<const std::int64_t> tokens,
+                               std::span<const std::int64_t> targets) {
+  const int seq_len = engine_.layout().seq_len;
+  return fill_and_count([&](const Batch& batch) {
+    if (tokens.size() != batch.tokens.size() || targets.size() != batch.targets.size()) {
+      refuse(
+          "tokens and targets have to be this data rank's share of the batch: {} sequences of {}",
+          batch.tokens.size() / seq_len, seq_len);
+    }
+    const auto checked = [&](std::int64_t id, std::string_view what) {
+      if (id < 0 || id >= vocabulary_) {
+        refuse("the {} {} is outside the model's vocabulary of {}", what, id, vocabulary_);
+      }
+      return static_cast<std::int32_t>(id);
+    };
+    for (std::size_t i = 0; i < tokens.size(); ++i) {
+      batch.tokens[i] = checked(tokens[i], "token");
+      batch.targets[i] = targets[i] == kIgnored ? kIgnored : checked(targets[i], "target");
+      batch.positions[i] = static_cast<std::int32_t>(i % seq_len);
+    }
+  });
+}
+
+}  // namespace sennit

@@ -1,0 +1,316 @@
+#include "runtime/training/trainer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "comm/alone.h"
+#include "config/changes.h"
+#include "config/load.h"
+#include "core/arithmetic.h"
+#include "core/random.h"
+#include "core/seconds.h"
+#include "core/text.h"
+#include "runtime/reporting/job_record.h"
+#include "runtime/reporting/norms.h"
+#include "runtime/reporting/summary.h"
+#include "runtime/supervision/finite.h"
+#include "runtime/training/rate.h"
+#include "storage/file.h"
+
+namespace sennit {
+namespace {
+
+std::vector<Purpose> purposes_for(const Config& config, Purpose purpose) {
+  if (purpose == Purpose::train && config.data.validation) return {purpose, Purpose::evaluate};
+  return {purpose};
+}
+
+/// A run that saves nothing has nothing to gain from outliving a signal.
+std::optional<StopSignals> signals_for(const Config& config, Purpose purpose) {
+  if (purpose != Purpose::train || !config.checkpoint.every.is_set()) return std::nullopt;
+  return std::make_optional<StopSignals>();
+}
+
+std::optional<RunLock> lock_for(World& world, const Config& config, Purpose purpose) {
+  if (purpose != Purpose::train) return std::nullopt;
+  return std::make_optional<RunLock>(world, config.run.dir);
+}
+
+std::int64_t count_tokens(const Config& config, const std::optional<TrainingData>& training) {
+  if (config.train.tokens) return *config.train.tokens;
+  if (!training) refuse("train.epochs needs data.train; give train.steps instead");
+  const double samples =
+      config.train.epochs.value_or(0) * static_cast<double>(training->blend().per_epoch());
+  return checked_multiply(std::max<std::int64_t>(std::llround(samples), 1), config.data.seq_len);
+}
+
+/// The steps that are `done` may have had another batch size.
+std::int64_t count_steps(const Config& config, const std::optional<TrainingData>& training,
+                         const RunRecord& done) {
+  if (config.train.steps) return *config.train.steps;
+  const std::int64_t batch = std::int64_t{config.train.global_batch} * config.data.seq_len;
+  std::int64_t left = count_tokens(config, training) - done.tokens;
+  for (std::int64_t step = 1; step <= done.step; ++step) {
+    if (config.data.passes_over(step)) left -= batch;
+  }
+  return done.step + ceil_div(std::max<std::int64_t>(left, 0), batch);
+}
+
+void check_optimizer_groups(const OptimizerConfig& optimizer, const Model& model) {
+  for (const OptimizerGroup& group : optimizer.groups) {
+    const auto fits = [&](const Parameter& parameter) {
+      return matches(group.match, parameter.name);
+    };
+    if (std::none_of(model.parameters.begin(), model.parameters.end(), fits)) {
+      refuse("optimizer.groups: '{}' matches no parameter; names are like '{}'", group.match,
+             model.parameters.back().name);
+    }
+  }
+}
+
+}  // namespace
+
+Trainer::Trainer(World& world, Config config, Model model, const ModelSource& source,
+                 Purpose purpose)
+    : config_(std::move(config)),
+      purpose_(purpose),
+      signals_(signals_for(config_, purpose)),
+      lock_(lock_for(world, config_, purpose)),
+      engine_(world, config_, std::move(model), purposes_for(config_, purpose)),
+      watchdog_(world, config_.run.timeout, [this] { return engine_.standing(); }),
+      stragglers_(engine_.layout().mesh),
+      tracer_(engine_, config_),
+      loader_(engine_),
+      record_{.precision = std::string(name_of(engine_.layout().target.dtype)),
+              .config = to_yaml(config_),
+              .model = source.description,
+              .tokenizer = source.tokenizer,
+              .attachments = source.attachments},
+      summary_(summarize(engine_)),
+      checkpointer_(engine_, config_) {
+  const auto watching = watch("starting from");
+  check_optimizer_groups(config_.optimizer, engine_.model());
+  open_data(source.data);
+  load_weights(source);
+  describe_data();
+}
+
+void Trainer::note(std::string_view title, const std::string& text) {
+  summary_ += summary_line(title, text);
+}
+
+void Trainer::open_data(const Tokenized& tokenized) {
+  together(engine_.world, [&] {
+    data_ = open_data_sets(config_, tokenized, purpose_ == Purpose::train);
+    if (purpose_ == Purpose::train) {
+      steps_ = count_steps(config_, data_.training, record_);
+    } else if (data_.validation.empty()) {
+      refuse("there is nothing to evaluate on; set data.validation");
+    }
+  });
+  require_same_data(engine_.world, data_);
+  if (data_.training) record_.sources = data_.training->resume({});
+}
+
+void Trainer::describe_data() {
+  if (!data_.training) return;
+  const std::int64_t steps = std::max<std::int64_t>(steps_ - record_.step, 0);
+  const std::int64_t samples = checked_multiply(steps, config_.train.global_batch);
+  for (const std::string& line : data_.training->describe(record_.sources, samples)) {
+    note("data", line);
+  }
+}
+
+void Trainer::load_weights(const ModelSource& source) {
+  const Checkpointer::Restored restored = checkpointer_.restore(
+      source.description,
+      [&](std::string_view title, const std::string& text) { note(title, text); });
+  if (restored.record) adopt(*restored.record);
+  if (restored.has_weights) return;
+  together(engine_.world, [&] {
+    if (!source.pretrained && purpose_ == Purpose::evaluate) {
+      refuse(
+          "there are no weights to evaluate: {} has no checkpoint, and model.pretrained is not set",
+          config_.run.dir);
+    }
+    const PieceSource drawn = initial_weights(engine_.model(), config_.run.seed);
+    load(engine_, kWeights, [&](const Piece& piece, std::span<float> values) {
+      const bool is_new =
+          !source.pretrained || engine_.model().parameter(piece.parameter).is_adapter;
+      (is_new ? drawn : source.pretrained)(piece, values);
+    });
+  });
+}
+
+void Trainer::adopt(const RunRecord& saved) {
+  record_.step = saved.step;
+  record_.updates = saved.updates;
+  record_.skipped_in_a_row = saved.skipped_in_a_row;
+  record_.tokens = saved.tokens;
+  if (purpose_ != Purpose::train) return;
+  record_.sources = data_.training ? data_.training->resume(saved.sources) : saved.sources;
+  for (const std::string& change : changed_settings(saved.config, record_.config))
+    note("changed", change);
+  const std::int64_t steps = count_steps(config_, data_.training, record_);
+  if (std::exchange(steps_, steps) != steps) {
+    note("length", fmt::format("{} steps, given the {} tokens so far", steps, record_.tokens));
+  }
+}
+
+std::int64_t Trainer::last_step() const {
+  return std::min(steps_, config_.train.stop_at.value_or(steps_));
+}
+
+void Trainer::begin_step() {
+  if (record_.step >= last_step()) {
+    refuse("the run is at step {}, its last; raise train.{} to go on", record_.step,
+           record_.step < steps_ ? "stop_at" : "steps");
+  }
+  if (lock_) lock_->hold();
+  if (started_) return;
+  job_ = record_job(engine_, summary_, record_.config, record_.model);
+  together(engine_.world, [&] {
+    if (engine_.world.rank() != 0) return;
+    try {
+      make_directories(config_.run.dir);
+      replace_file(config_.run.dir + "/config.yaml", bytes_of(record_.config));
+      replace_file(config_.run.dir + "/run.json", bytes_of(job_));
+    } catch (const FileError& error) {
+      refuse("{}; check run.dir", error.what());
+    }
+    log_.emplace(config_.run.dir + "/metrics.jsonl", record_.step);
+  });
+  started_ = true;
+  checkpointer_.start(record_.step, [this] {
+    if (log_) log_->sync();
+  });
+  step_ended_ = Clock::now();
+}
+
+template <class Load>
+StepResult Trainer::take_step(std::int64_t samples, const Load& load) {
+  const std::int64_t step = record_.step + 1;
+  const Watchdog::Watch watching(watchdog_, {"in", step});
+  begin_step();
+  StepResult result{.step = step, .lr = learning_rate(config_.optimizer, step, steps_)};
+  if (config_.data.passes_over(step)) {
+    result.skipped = result.passed_over = true;
+    result.loss = result.grad_norm = std::numeric_limits<double>::quiet_NaN();
+  } else {
+    const std::int64_t counted_tokens = load();
+    if (signals_ && loader_.stop_is_asked()) stop();
+    train(result, counted_tokens);
+  }
+  record_.step = step;
+  if (samples > 0) {
+    result.first_sample = consumed(record_.sources);
+    result.samples = samples;
+    const std::span<const Range> draws = data_.training->advance(record_.sources, samples);
+    if (record_.sources.size() > 1) result.draws = draws;
+    result.epochs = data_.training->epochs(record_.sources);
+  }
+  finish_step(result);
+  return result;
+}
+
+StepResult Trainer::step() {
+  if (!data_.training) refuse("there is nothing to train on; set data.train");
+  const int samples = config_.train.global_batch;
+  return take_step(samples, [&] {
+    return loader_.load(data_.training->blend(), data_.training->next(record_.sources, samples));
+  });
+}
+
+StepResult Trainer::step(std::span<const std::int64_t> tokens,
+                         std::span<const std::int64_t> targets) {
+  return take_step(0, [&] { return loader_.load(tokens, targets); });
+}
+
+void Trainer::stop() {
+  save();
+  StopSignals::acknowledge();
+  if (engine_.world.rank() == 0) {
+    fmt::print(stderr, "sennit: stopped by a signal; step {} is saved in {}\n", record_.step,
+               config_.run.dir);
+  }
+  throw Stopped();
+}
+
+void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
+  const std::int64_t step = result.step;
+  const auto bias = [&](int moment) {
+    return static_cast<float>(1 - std::pow(config_.optimizer.betas[moment], record_.updates + 1));
+  };
+  engine_.batch().header = {random::fold(random::fold(config_.run.seed, "dropout"), step),
+                            {static_cast<float>(result.lr), bias(0), bias(1)}};
+  const bool timed = stragglers_.samples(step);
+  if (timed) engine_.executor().time_next_run();
+  tracer_.begin(step);
+  const Totals totals = engine_.run(Purpose::train);
+  tracer_.end(step, job_);
+  if (timed) stragglers_.compare(engine_.world, step, engine_.executor().take_compute_time());
+  if (config_.debug.check_finite) check_finite(engine_, step);
+  const std::int64_t norms_every = config_.log.parameter_norms_every;
+  if (norms_every > 0 && step % norms_every == 0) result.norms = measure_norms(engine_);
+
+  result.loss = totals.loss / static_cast<double>(std::max<std::int64_t>(counted_tokens, 1));
+  for (std::size_t i = 0; i < engine_.model().metrics.size(); ++i) {
+    const auto& [name, is_loss] = engine_.model().metrics[i];
+    if (is_loss) result.loss += totals.metrics[i];
+    if (!name.empty()) result.metrics[name] = totals.metrics[i];
+  }
+  result.grad_norm = std::sqrt(totals.sum_squares);
+  result.skipped = !std::isfinite(totals.sum_squares);
+  record_.updates += result.skipped ? 0 : 1;
+  record_.skipped_in_a_row = result.skipped ? record_.skipped_in_a_row + 1 : 0;
+}
+
+void Trainer::finish_step(StepResult& result) {
+  const Clock::time_point now = Clock::now();
+  const std::int64_t step = result.step;
+  const std::int64_t tokens =
+      result.passed_over ? 0 : std::int64_t{config_.train.global_batch} * config_.data.seq_len;
+  result.tokens = record_.tokens += tokens;
+  result.step_seconds = to_seconds(now - std::exchange(step_ended_, now));
+  result.tokens_per_second = static_cast<double>(tokens) / result.step_seconds;
+  result.checkpoint_stall_seconds = checkpointer_.take_stall_seconds();
+
+  const std::int64_t every = config_.train.eval_every;
+  if (!data_.validation.empty() && every > 0 && (step % every == 0 || step == steps_)) {
+    Evaluation evaluation = evaluate();
+    result.validation_loss = evaluation.loss;
+    result.validation_losses = std::move(evaluation.losses);
+  }
+  if (log_) or_end_job(engine_.world, [&] { log_->append(result); });
+  if (record_.skipped_in_a_row > config_.train.max_skipped_steps) {
+    together(engine_.world, [&] {
+      fail(
+          "the gradients of the last {} steps were not finite, which is more than "
+          "train.max_skipped_steps; try a lower optimizer.lr, or look at the data",
+          record_.skipped_in_a_row);
+    });
+  }
+  tracer_.begin(step + 1);  // already, since a save runs beside the next step
+  checkpointer_.after_step(record_, step == last_step());
+}
+
+Evaluation Trainer::evaluate() {
+  if (data_.validation.empty()) refuse("there is nothing to evaluate on; set data.validation");
+  const auto watching = watch("evaluating");
+  return sennit::evaluate(engine_, loader_, data_.validation, config_.train.eval_batches);
+}
+
+void Trainer::save() {
+  const auto watching = watch("saving");
+  if (lock_) lock_->hold();
+  checkpointer_.save(record_);
+}
+
+void Trainer::finish_saving() {
+  const auto watching = watch("saving");
+  checkpointer_.finish();
+}
+
+}  // namespace sennit

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "runtime/execution/parameters.h"
+#include "runtime/reporting/metrics.h"
+#include "runtime/reporting/tracing.h"
+#include "runtime/saving/checkpointer.h"
+#include "runtime/saving/run_lock.h"
+#include "runtime/supervision/signals.h"
+#include "runtime/supervision/stragglers.h"
+#include "runtime/supervision/watchdog.h"
+#include "runtime/training/batches.h"
+#include "runtime/training/evaluation.h"
+
+namespace sennit {
+
+/// What the driver knows of a model beyond its graph. The texts are as in `RunRecord`.
+struct ModelSource {
+  std::string description, tokenizer;
+  std::map<std::string, std::string> attachments;
+  PieceSource pretrained;  ///< if empty, the initial weights are drawn at random
+  Tokenized data;
+};
+
+/// The training loop. Every member but the constant ones is called by every rank.
+class Trainer {
+ public:
+  /// Resumes what `run.dir` holds, if anything. Nothing is written before the first step.
+  /// With `Purpose::evaluate` it can only evaluate, and keeps nothing but the weights.
+  Trainer(World& world, Config config, Model model, const ModelSource& source, Purpose purpose);
+
+  /// The start-up summary, with what was resumed and what has changed since.
+  const std::string& summary() const { return summary_; }
+  std::int64_t steps_done() const { return record_.step; }
+  /// Where this job ends: the run's last step, or `train.stop_at`.
+  std::int64_t last_step() const;
+  /// The last step's, in metrics.jsonl. Empty off rank 0.
+  std::string logged_line() const { return log_ ? log_->last_line() : ""; }
+
+  /// Trains on the next batch of `data.train`, or on the caller's; then logs, evaluates and saves.
+  /// If a signal has asked any rank to stop, it saves instead, and throws `Stopped`.
+  StepResult step();
+  StepResult step(std::span<const std::int64_t> tokens, std::span<const std::int64_t> targets);
+
+  Evaluation evaluate();
+  /// Commits this step to `run.dir`, and returns when that is done.
+  void save();
+  /// Waits for the saves that are under way, and throws if one has failed.
+  void finish_saving();
+  Engine& engine() { return engine_; }
+  /// For the caller's own calls among the ranks, which then cannot hang unseen.
+  Watchdog::Watch watch(const char* activity) { return {watchdog_, {activity, record_.step}}; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void open_data(const Tokenized& tokenized);
+  void describe_data();
+  void load_weights(const ModelSource& source);
+  void adopt(const RunRecord& saved);
+  void begin_step();
+  template <class Load>
+  StepResult take_step(std::int64_t samples, const Load& load);
+  [[noreturn]] void stop();
+  void train(StepResult& result, std::int64_t counted_tokens);
+  void finish_step(StepResult& result);
+  void note(std::string_view title, const std::string& text);
+
+  const Config config_;
+  const Purpose purpose_;
+  std::optional<StopSignals> signals_;
+  std::optional<RunLock> lock_;
+  Engine engine_;
+  Watchdog watchdog_;
+  Stragglers stragglers_;
+  Tracer tracer_;
+  BatchLoader loader_;
+  DataSets data_;
+  std::int64_t steps_ = 0;
+  RunRecord record_;
+  std::string summary_;
+
+  bool started_ = false;
+  std::string job_;                // as in run.json
+  std::optional<MetricsLog> log_;  // rank 0's
+  Checkpointer checkpointer_;      // after the log, which its threads sync
+  Clock::time_point step_ended_;
+};
+
+}  // namespace sennit
