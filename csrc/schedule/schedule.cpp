@@ -109,6 +109,7 @@ struct Generator {
   Order (*order)(int rank, ScheduleSize size);
 };
 
+/// config/schema.cpp lists the same names, as the choices of `parallel.schedule`.
 constexpr std::array kGenerators{
     Generator{"gpipe", 1, breadth_first},
     Generator{"1f1b", 1, one_forward_one_backward},
