@@ -109,6 +109,7 @@ struct Generator {
   Order (*order)(int rank, ScheduleSize size);
 };
 
+/// config/schema.cpp lists the same names, as the choices of `parallel.schedule`.
 constexpr std::array kGenerators{
     Generator{"gpipe", 1, breadth_first},
     Generator{"1f1b", 1, one_forward_one_backward},
@@ -131,8 +132,7 @@ const Generator& generator_named(std::string_view name) {
 }  // namespace
 
 std::string to_string(const Action& action) {
-  return fmt::format("{}{}{}", action.stage, "FBW"[static_cast<int>(action.phase)],
-                     action.micro_batch);
+  return fmt::format("{}{}{}", action.stage, letter_of(action.phase), action.micro_batch);
 }
 
 Schedule make_schedule(std::string_view name, ScheduleSize size) {
