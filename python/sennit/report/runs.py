@@ -105,8 +105,8 @@ def _job(fields: Any, file: Path) -> Job:
         ranks, pipeline = int(fields["ranks"]), int(fields["pipeline"])
         if not 1 <= pipeline <= ranks:
             raise ValueError("its ranks make no pipeline")
-        texts = (str(fields[key]) for key in ("device", "summary", "config"))
-        return Job(ranks, pipeline, *texts, model=dict(fields["model"]), memory=memory)
+        device, summary, config = (str(fields[key]) for key in ("device", "summary", "config"))
+        return Job(ranks, pipeline, device, summary, config, dict(fields["model"]), memory)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise damaged(file, error) from None
 

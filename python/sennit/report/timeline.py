@@ -54,7 +54,7 @@ class Timeline:
         for row, rank in enumerate(self._ranks):
             others = sorted(s for r, s in self._lanes if r == rank and s != _COMPUTE)
             thin = 0.32 / max(len(others), 3)
-            places = [(_COMPUTE, row, 0.52)]
+            places = [(_COMPUTE, float(row), 0.52)]
             places += [(s, row + 0.28 + thin * (i + 0.5), 0.8 * thin) for i, s in enumerate(others)]
             for stream, y, width in places:
                 name = self._streams.get((rank, stream), "")
