@@ -18,9 +18,9 @@ import numpy as np
 from runs import print_header, print_row
 
 import sennit
-from sennit.plan import predict
+from sennit.planner.plan import predict
 
-SHIPPED = Path(sennit.__file__).with_name("clusters")
+SHIPPED = Path(sennit.__file__).parent / "planner" / "clusters"
 CLUSTERS = {
     "A100-80GB": "dgx-a100",
     "H100": "dgx-h100",

@@ -8,7 +8,8 @@ from typing import Any
 from sennit import _core, nn
 from sennit._core import Refusal
 from sennit.config import Config
-from sennit.data import agreed_tokenizer
+from sennit.data.sources import agreed_tokenizer
+from sennit.data.tokenizer import Tokenizer
 from sennit.description import Description
 from sennit.hf.folder import PretrainedWeights, carried_files, find_folder, read_json
 from sennit.hf.settings import read_settings
@@ -16,7 +17,6 @@ from sennit.lora import Lora
 from sennit.models.families import FAMILIES, find_family
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
 from sennit.nn.module import trace
-from sennit.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sennit import _core, nn
 from sennit._core import Evaluation, Refusal, StepResult
 from sennit.blueprint import make_blueprint
 from sennit.config import Config
-from sennit.data import tokenize
+from sennit.data.sources import tokenize
 from sennit.job import together
 from sennit.trackers import Trackers
 

@@ -13,10 +13,10 @@ from harness import BATCH, SEQ_LEN, curve, metrics, tiny, write_config
 from outcomes import assert_matches, observe
 from reference import IGNORED
 from sennit import Refusal, Trainer
-from sennit.chat import Conversations
 from sennit.cli import main
-from sennit.prepare import prepare
-from sennit.tokenizer import load_tokenizer
+from sennit.data.chat import Conversations
+from sennit.data.prepare import prepare
+from sennit.data.tokenizer import load_tokenizer
 from test_tokenizer import write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -22,7 +22,7 @@ from harness import (
 from outcomes import assert_matches, observe
 from sennit import Refusal, Trainer, load_config
 from sennit.cli import main
-from sennit.prepare import prepare
+from sennit.data.prepare import prepare
 from test_steering import printed_batch
 from test_tokenizer import write_tokenizer
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from harness import run_python
-from sennit import _core, doctor
+from sennit import _core
+from sennit.cli import doctor
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

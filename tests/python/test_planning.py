@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from harness import ROOT, tiny, write_config
-from sennit import Trainer, _core, calibrate
-from sennit.fitting import Sample, fit_speed
-from sennit.plan import predict
+from sennit import Trainer, _core
+from sennit.planner import calibrate
+from sennit.planner.fitting import Sample, fit_speed
+from sennit.planner.plan import predict
 from test_command_line import sennit  # noqa: F401
 
 # ruff: noqa: F811

@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from sennit._core import Error, Refusal
-from sennit.prepare import prepare
-from sennit.tokenizer import tokenizer_of_data
+from sennit.data.prepare import prepare
+from sennit.data.tokenizer import tokenizer_of_data
 from test_tokenizer import write_tokenizer
 
 if sys.version_info >= (3, 14):
@@ -110,7 +110,7 @@ def test_files_come_once_each_in_sorted_order():
 
 
 def test_a_long_file_is_one_document_of_several_sequences(monkeypatch):
-    monkeypatch.setattr("sennit.prepare._PIECE_CHARACTERS", 4)
+    monkeypatch.setattr("sennit.data.prepare._PIECE_CHARACTERS", 4)
     text = "to be\n" * 3 + "\n" * 9 + "to\n"
     prepare([write("a.txt", text.encode())], "out")
     assert read_texts() == [text]
@@ -196,7 +196,7 @@ def test_a_full_disk_leaves_older_output(monkeypatch):
 
 
 def test_a_line_beyond_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("sennit.corpus._MOST_LINE_CHARACTERS", 20)
+    monkeypatch.setattr("sennit.data.corpus._MOST_LINE_CHARACTERS", 20)
     with pytest.raises(Refusal, match="a.jsonl:2: the line has over"):
         prepare([write("a.jsonl", RECORDS)], "out")
 
@@ -218,7 +218,7 @@ def test_a_schedulers_signal_leaves_nothing(monkeypatch):
 
 
 def test_many_batches_keep_their_order_and_take_no_more_memory(monkeypatch):
-    monkeypatch.setattr("sennit.prepare._BATCH_PIECES", 100)
+    monkeypatch.setattr("sennit.data.prepare._BATCH_PIECES", 100)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
     peaks = []
     for count in (2_000, 20_000):

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from sennit._core import Refusal
-from sennit.tokenizer import load_tokenizer, tokenizer_from_files, tokenizer_of_data
+from sennit.data.tokenizer import load_tokenizer, tokenizer_from_files, tokenizer_of_data
 
 
 def write_tokenizer(folder, *, end="</s>", named_end=None, last_id=5):
@@ -50,7 +50,7 @@ def test_bytes_are_their_own_tokens():
 
 def test_bytes_need_no_tokenizer_library():
     program = (
-        "import sys; from sennit.tokenizer import load_tokenizer; load_tokenizer('bytes');"
+        "import sys; from sennit.data.tokenizer import load_tokenizer; load_tokenizer('bytes');"
         "assert not {'tokenizers', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -11,7 +11,8 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from harness import metrics, run_sennit, tiny, write_config
-from sennit import Refusal, Trainer, progress
+from sennit import Refusal, Trainer
+from sennit.cli import progress
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -11,7 +11,7 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from sennit._core import Cluster, Refusal
-from sennit.plan import read_cluster
+from sennit.planner.plan import read_cluster
 from sennit.report.charts import Chart, colour, shorten
 from sennit.report.curves import MOST_POINTS, TITLES, curve_chart
 from sennit.report.memory import memory_chart

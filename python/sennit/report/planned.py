@@ -5,12 +5,12 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sennit import plan
 from sennit._core import Refusal
 from sennit.config import load_config
 from sennit.description import Description
 from sennit.models.families import FAMILIES
 from sennit.models.shape import SHAPE_KEYS
+from sennit.planner import plan
 from sennit.report.runs import Job
 
 # The job's record has the model's shape, so neither the hub nor the data has to be at hand.

@@ -10,8 +10,8 @@ from sennit import _core
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.config import Config
-from sennit.data import tokenize
-from sennit.tokenizer import Tokenizer
+from sennit.data.sources import tokenize
+from sennit.data.tokenizer import Tokenizer
 
 _SHIPPED = Path(__file__).with_name("clusters")
 _LAYOUTS_SHOWN = 10
@@ -70,7 +70,7 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
     schedule = config["parallel.schedule"]
     table = _read(Path(schedule), 256, "parallel.schedule") if schedule.endswith(".csv") else b""
     if name is None:
-        from sennit.calibrate import measure_quickly
+        from sennit.planner.calibrate import measure_quickly
 
         name = "this machine"
         cluster = _core.Cluster(measure_quickly(config, ranks), name)

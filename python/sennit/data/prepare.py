@@ -17,9 +17,15 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from sennit import corpus
 from sennit._core import Error, Refusal
-from sennit.tokenizer import Tokenizer, describe_data, load_tokenizer, prefix_of, tokenizer_of_data
+from sennit.data import corpus
+from sennit.data.tokenizer import (
+    Tokenizer,
+    describe_data,
+    load_tokenizer,
+    prefix_of,
+    tokenizer_of_data,
+)
 
 _OUTPUTS = (".bin", ".idx", ".json")
 _PIECE_CHARACTERS = 1 << 22

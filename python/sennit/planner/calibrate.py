@@ -19,8 +19,8 @@ from sennit import _core, launch
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.config import Config, load_config
-from sennit.fitting import Entry, Sample, fit_link, fit_speed, rate
 from sennit.job import together
+from sennit.planner.fitting import Entry, Sample, fit_link, fit_speed, rate
 
 _MIB = 1 << 20
 _DRIVE_BYTES = 1024 * _MIB

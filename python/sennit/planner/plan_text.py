@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sennit._core import format_bytes
-from sennit.plan import Plan
+from sennit.planner.plan import Plan
 
 _UNITS = ((2 * 86400, 86400, "days"), (7200, 3600, "hours"), (120, 60, "min"), (1, 1, "s"))
 

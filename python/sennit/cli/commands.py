@@ -8,9 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from sennit import _core, launch
+from sennit.cli.progress import say, show_progress
 from sennit.config import Config
 from sennit.job import together
-from sennit.progress import say, show_progress
 from sennit.trainer import Trainer, open_run
 
 
@@ -59,7 +59,7 @@ def _perplexity(loss: float) -> float:
 
 
 def batch(arguments: Namespace) -> None:
-    from sennit.batch import show_batch
+    from sennit.cli.batch import show_batch
 
     config = Config(_core.load_config(arguments.config, arguments.overrides))
     for line in show_batch(config, arguments.step):
@@ -67,8 +67,8 @@ def batch(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
-    from sennit.plan import load_for_planning, predict, search
-    from sennit.plan_text import describe
+    from sennit.planner.plan import load_for_planning, predict, search
+    from sennit.planner.plan_text import describe
 
     config = load_for_planning(arguments.config, arguments.overrides)
     if arguments.search and arguments.trace:
@@ -85,7 +85,7 @@ def plan(arguments: Namespace) -> None:
 
 
 def calibrate(arguments: Namespace) -> None:
-    from sennit.calibrate import calibrate
+    from sennit.planner.calibrate import calibrate
 
     def check_output() -> None:
         if arguments.output.is_dir() or not os.access(arguments.output.parent, os.W_OK):
@@ -108,7 +108,7 @@ def _save(file: Path, text: str) -> None:
 
 
 def doctor(arguments: Namespace) -> None:
-    from sennit.doctor import examine
+    from sennit.cli.doctor import examine
 
     if arguments.ranks is not None:
         launch.relaunch(arguments.ranks, ["doctor"])
@@ -123,20 +123,20 @@ def report(arguments: Namespace) -> None:
 
 
 def submit(arguments: Namespace) -> None:
-    from sennit.submit import Request, submit
+    from sennit.cli.submit import Request, submit
 
     request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
     print(submit(arguments.config, arguments.overrides, request, arguments.dry_run))
 
 
 def prepare(arguments: Namespace) -> None:
-    from sennit.prepare import prepare
+    from sennit.data.prepare import prepare
 
     print(prepare(arguments.inputs, arguments.output, arguments.tokenizer, arguments.field))
 
 
 def generate(arguments: Namespace) -> None:
-    from sennit.generate import generate
+    from sennit.cli.generate import generate
 
     pieces = generate(
         arguments.run,
@@ -162,6 +162,6 @@ def export(arguments: Namespace) -> None:
 
 
 def checkpoints(arguments: Namespace) -> None:
-    from sennit.checkpoints import list_checkpoints
+    from sennit.cli.checkpoints import list_checkpoints
 
     list_checkpoints(arguments.run_dir, arguments.verify)

@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from sennit import _core, commands, launch
+from sennit import _core, launch
 from sennit._dependencies import explain_missing
+from sennit.cli import commands
+from sennit.cli.progress import discard_output
 from sennit.config import require_utf8
-from sennit.progress import discard_output
 
 _FAILED, _REFUSED, _INTERRUPTED, _UNREAD = 1, 2, 130, 141
 _RUN_HELP = "a run directory, for its newest checkpoint, or DIR@STEP"

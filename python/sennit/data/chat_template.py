@@ -10,7 +10,7 @@ import jinja2
 import jinja2.sandbox
 
 from sennit._core import Refusal
-from sennit.tokenizer import Tokenizer
+from sennit.data.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sennit._core import Refusal
-from sennit.chat_template import ChatTemplate, Message, find_chat_template
-from sennit.corpus import checked_string, find_files, holds_records, names_in, read_records
-from sennit.tokenizer import Tokenizer
+from sennit.data.chat_template import ChatTemplate, Message, find_chat_template
+from sennit.data.corpus import checked_string, find_files, holds_records, names_in, read_records
+from sennit.data.tokenizer import Tokenizer
 
 _FIELDS = ("messages", "prompt", "completion", "tools")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")

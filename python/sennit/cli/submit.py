@@ -16,7 +16,7 @@ from sennit import _core
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.config import Config
-from sennit.data import tokenize
+from sennit.data.sources import tokenize
 from sennit.hf.folder import find_folder
 from sennit.models.families import FAMILIES
 
@@ -125,7 +125,7 @@ def _script(request: Request, run_dir: Path, folder: Path) -> str:
         *(f"sennit_{name}={shlex.quote(str(value))}" for name, value in variables.items()),
         "",
     ]
-    return "\n".join([*lines, resources.files("sennit").joinpath("job.sh").read_text()])
+    return "\n".join([*lines, resources.files("sennit.cli").joinpath("job.sh").read_text()])
 
 
 def _read(file: Path) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sennit._core import Refusal, Tokenized
 from sennit.config import Config
-from sennit.tokenizer import Tokenizer, load_tokenizer, prefix_of, tokenizer_of_data
+from sennit.data.tokenizer import Tokenizer, load_tokenizer, prefix_of, tokenizer_of_data
 
 
 def paths_in(value: Any) -> list[str]:
@@ -75,7 +75,7 @@ def tokenize(config: Config, tokenizer: Tokenizer | None, training: bool) -> Tok
         return data
     if tokenizer is None:
         raise Refusal("data.format is chat, which needs a tokenizer; set data.tokenizer")
-    from sennit.chat import Conversations
+    from sennit.data.chat import Conversations
 
     paths = paths_in(config["data.validation"])
     if training or isinstance(config["data.validation"], float):

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from sennit._core import Checkpoint, Refusal, Sampler
 from sennit.config import load_config
+from sennit.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_files
 from sennit.description import Description
 from sennit.models.families import FAMILIES, find_family
 from sennit.nn.module import trace
-from sennit.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_files
 
 
 def generate(

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from sennit._core import Checkpoint, Refusal, TrainingData
 from sennit.config import Config
-from sennit.data import agreed_tokenizer, paths_in, tokenize
+from sennit.data.sources import agreed_tokenizer, paths_in, tokenize
+from sennit.data.tokenizer import Tokenizer
 from sennit.hf.folder import find_folder
-from sennit.tokenizer import Tokenizer
 
 _IGNORED = -100
 

@@ -1,0 +1,1 @@
+"""From text to tokens: tokenizers, corpora, conversations and token files."""

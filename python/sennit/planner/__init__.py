@@ -1,0 +1,1 @@
+"""The planner: its cluster files, how they are measured, and its plans."""
