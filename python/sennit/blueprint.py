@@ -16,7 +16,7 @@ from sennit.hf.settings import read_settings
 from sennit.lora import Lora
 from sennit.models.families import FAMILIES, find_family
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
-from sennit.nn.module import trace
+from sennit.nn.tracing import trace
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`-n RANKS`: this same command again, under mpirun."""
+"""Launchers: whether one started this process, and starting Python again under mpirun."""
 
 import os
 import shutil
@@ -8,13 +8,20 @@ from typing import NoReturn
 
 from sennit._core import Refusal
 
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _COLUMNS = "SENNIT_TERMINAL_COLUMNS"
 # Open MPI 4's --quiet, which Open MPI 5 refuses as an option.
 _QUIET = {"OMPI_MCA_orte_execute_quiet": "1"}
 
 
 def under_launcher() -> bool:
-    return any(name in os.environ for name in ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"))
+    return any(name in os.environ for name in _RANK_VARIABLES)
+
+
+def is_first_rank() -> bool:
+    """From the environment, since MPI's own start may be what was refused."""
+    names = (*_RANK_VARIABLES, "SLURM_PROCID")
+    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
 
 
 def terminal_columns() -> int | None:

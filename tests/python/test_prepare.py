@@ -14,7 +14,7 @@ import pytest
 
 from sennit._core import Error, Refusal
 from sennit.data.prepare import prepare
-from sennit.data.tokenizer import tokenizer_of_data
+from sennit.data.token_files import tokenizer_of_data
 from test_tokenizer import write_tokenizer
 
 if sys.version_info >= (3, 14):

@@ -6,7 +6,8 @@ import huggingface_hub
 import pytest
 
 from sennit._core import Refusal
-from sennit.data.tokenizer import load_tokenizer, tokenizer_from_files, tokenizer_of_data
+from sennit.data.token_files import tokenizer_of_data
+from sennit.data.tokenizer import load_tokenizer, tokenizer_from_files
 
 
 def write_tokenizer(folder, *, end="</s>", named_end=None, last_id=5):

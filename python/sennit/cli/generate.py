@@ -11,7 +11,7 @@ from sennit.config import load_config
 from sennit.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_files
 from sennit.description import Description
 from sennit.models.families import FAMILIES, find_family
-from sennit.nn.module import trace
+from sennit.nn.tracing import trace
 
 
 def generate(

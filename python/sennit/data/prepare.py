@@ -19,13 +19,8 @@ import numpy as np
 
 from sennit._core import Error, Refusal
 from sennit.data import corpus
-from sennit.data.tokenizer import (
-    Tokenizer,
-    describe_data,
-    load_tokenizer,
-    prefix_of,
-    tokenizer_of_data,
-)
+from sennit.data.token_files import describe_data, prefix_of, tokenizer_of_data
+from sennit.data.tokenizer import Tokenizer, load_tokenizer
 
 _OUTPUTS = (".bin", ".idx", ".json")
 _PIECE_CHARACTERS = 1 << 22

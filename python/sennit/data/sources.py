@@ -9,7 +9,8 @@ import numpy as np
 
 from sennit._core import Refusal, Tokenized
 from sennit.config import Config
-from sennit.data.tokenizer import Tokenizer, load_tokenizer, prefix_of, tokenizer_of_data
+from sennit.data.token_files import prefix_of, tokenizer_of_data
+from sennit.data.tokenizer import Tokenizer, load_tokenizer
 
 
 def paths_in(value: Any) -> list[str]:

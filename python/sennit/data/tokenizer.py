@@ -16,9 +16,6 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_toke
 # For tokenizers whose settings name none, as GPT-2's do not.
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
-_DATA_FORMAT = "sennit-tokens"
-_DATA_VERSION = 1
-
 
 class Tokenizer(ABC):
     name: str
@@ -168,45 +165,3 @@ def _download(name: str) -> Path:
             f"the tokenizer '{name}' is not `bytes`, a folder or a file, and the hub did not "
             f"supply it: {cause}"
         ) from None
-
-
-def prefix_of(path: str) -> str:
-    """What a token file's .bin, .idx and .json have in common."""
-    return path[:-4] if path.endswith((".bin", ".idx")) else path
-
-
-def describe_data(tokenizer: Tokenizer) -> str:
-    """The contents of PREFIX.json."""
-    description = {
-        "format": _DATA_FORMAT,
-        "version": _DATA_VERSION,
-        "tokenizer": tokenizer.name,
-        "vocab_size": tokenizer.vocab_size,
-        "eos_id": tokenizer.eos_id,
-    }
-    return json.dumps(description, indent=2) + "\n"
-
-
-def tokenizer_of_data(path: str) -> str | None:
-    """The tokenizer that PREFIX.json names, if `sennit prepare` wrote such a file."""
-    file = Path(prefix_of(path) + ".json")
-    try:
-        with file.open("rb") as stream:
-            start = stream.read(1 << 16)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise Refusal(f"cannot read {file}: {error.strerror}") from None
-    # A file of that name may well be the corpus from which another tool made the tokens.
-    if f'"{_DATA_FORMAT}"'.encode() not in start:
-        return None
-    try:
-        description = json.loads(start)
-    except ValueError:
-        description = None
-    match description:
-        case {"version": int(version)} if version > _DATA_VERSION:
-            raise Refusal(f"{file} is of version {version}; upgrade Sennit to read it")
-        case {"tokenizer": str(name)}:
-            return name
-    raise Refusal(f"{file} is damaged; remove it, or prepare the data again")

@@ -1,0 +1,82 @@
+"""From a model's modules to the core's graphs."""
+
+import inspect
+from collections.abc import Callable, Mapping
+
+from sennit import _core
+from sennit.nn.adapter import Adapter
+from sennit.nn.losses import add_term
+from sennit.nn.module import Model, Module
+from sennit.nn.recorder import Recorder
+from sennit.nn.tensor import Parameter, Tensor
+
+
+def _check_arity(name: str, block: Module, tensors: int) -> None:
+    if not isinstance(block, Module) or not hasattr(block, "forward"):
+        raise _core.Refusal(f"{name} has to be an nn.Module with a forward")
+    try:
+        inspect.signature(block.forward).bind(*range(tensors))
+    except TypeError as error:
+        given = "the one tensor" if tensors == 1 else f"the {tensors} tensors"
+        raise _core.Refusal(f"{name} cannot take {given} that it is given: {error}") from None
+
+
+def _declare(
+    traced: _core.Model, model: Model, init_std: float, adapters: Mapping[str, Adapter]
+) -> dict[object, int]:
+    """Adds the parameters, and gives their ids. Beside adapters, the model's own are frozen."""
+    ids: dict[object, int] = {}
+
+    def add(name: str, each: Parameter, is_adapter: bool) -> None:
+        if each in ids:
+            return
+        ids[each] = len(ids)
+        axis = {None: None, "rows": 0, "columns": 1}[each._split]
+        deviation = each._init_scale * (1 if is_adapter else init_std)
+        frozen = bool(adapters) and not is_adapter
+        traced.add_parameter(
+            name, each.shape, axis, each._heads or 0, each._mean, deviation, frozen, is_adapter
+        )
+
+    for name, parameter in model.parameters().items():
+        add(name, parameter, False)
+    for layer, adapter in adapters.items():
+        add(f"{layer}.lora_a", adapter.a, True)
+        add(f"{layer}.lora_b", adapter.b, True)
+    return ids
+
+
+def trace(
+    model: Model, seq_len: int, init_std: float, adapt: Callable[[Model], Mapping[str, Adapter]]
+) -> _core.Model:
+    """Runs each block's forward once, to record its graph. `adapt` gives adapters, by layer."""
+    for part in ("embed", "blocks", "head"):
+        if not isinstance(model, Model) or not hasattr(model, part):
+            raise _core.Refusal(f"{type(model).__name__} has to be an nn.Model that sets {part}")
+    if hasattr(model, "forward"):
+        raise _core.Refusal(
+            f"{type(model).__name__}.forward would never be called; an nn.Model runs its embed, "
+            "blocks and head in turn, so move that code into them"
+        )
+    traced, adapters = _core.Model(), adapt(model)
+    ids = _declare(traced, model, init_std, adapters)
+    recorder = Recorder(seq_len, ids, traced, {each.weight: each for each in adapters.values()})
+    layers = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
+    passed: list[tuple[int, int]] | None = None
+    for name, block in {"embed": model.embed, **layers, "head": model.head}.items():
+        with recorder.block(name) as graph:
+            if passed is None:
+                inputs = [graph.tokens()]
+            else:
+                inputs = [graph.input(i, *shape) for i, shape in enumerate(passed)]
+            _check_arity(name, block, len(inputs))
+            result: object = block(*map(Tensor, inputs))
+            outputs = result if isinstance(result, tuple) else (result,)
+            if not all(isinstance(output, Tensor) for output in outputs):
+                raise _core.Refusal(f"{name} has to return a tensor or a tuple of tensors")
+            graph.outputs = [output._value() for output in outputs]
+            passed = [graph.shape(output) for output in graph.outputs]
+            if name == "head" and hasattr(model, "loss"):
+                traced.has_own_loss = True
+                add_term("", model.loss(outputs[0]), is_loss=True)
+    return traced
