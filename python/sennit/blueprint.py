@@ -11,7 +11,8 @@ from sennit.config import Config
 from sennit.data.sources import agreed_tokenizer
 from sennit.data.tokenizer import Tokenizer
 from sennit.description import Description
-from sennit.hf.folder import PretrainedWeights, carried_files, find_folder, read_json
+from sennit.files import read_json
+from sennit.hf.folder import PretrainedWeights, carried_files, find_folder
 from sennit.hf.settings import read_settings
 from sennit.lora import Lora
 from sennit.models.families import FAMILIES, find_family

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sennit import _core
@@ -33,7 +33,12 @@ def load_config(
     words = [f"{key}={_as_yaml(value)}" for key, value in (overrides or {}).items()]
     file = None if path is None else os.fspath(path)
     require_utf8([file or "", *words])
-    return Config(_core.load_config(file, words))
+    return read_config(file, words)
+
+
+def read_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
+    """The same, with overrides as the command line has them: `key=value`."""
+    return Config(_core.load_config(path, overrides))
 
 
 def require_utf8(words: Iterable[str]) -> None:

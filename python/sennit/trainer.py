@@ -17,15 +17,15 @@ from sennit.trackers import Trackers
 
 
 def open_run(config: Config, model: nn.Model | None, training: bool) -> _core.Trainer:
-    plan = together(lambda: make_blueprint(config, model))
-    data = together(lambda: tokenize(config, plan.tokenizer, training))
+    blueprint = together(lambda: make_blueprint(config, model))
+    data = together(lambda: tokenize(config, blueprint.tokenizer, training))
     return _core.Trainer(
         config._core,
-        plan.model,
-        plan.description.to_json(),
-        plan.describe_tokenizer(),
-        plan.attachments | (plan.tokenizer.files() if plan.tokenizer else {}),
-        plan.pretrained.read if plan.pretrained else None,
+        blueprint.model,
+        blueprint.description.to_json(),
+        blueprint.describe_tokenizer(),
+        blueprint.attachments | (blueprint.tokenizer.files() if blueprint.tokenizer else {}),
+        blueprint.pretrained.read if blueprint.pretrained else None,
         data,
         training,
     )

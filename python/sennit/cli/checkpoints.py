@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from sennit import _core
-from sennit.config import Config
+from sennit.config import read_config
 
 
 def _local_dir(run_dir: str) -> str | None:
@@ -12,7 +12,7 @@ def _local_dir(run_dir: str) -> str | None:
     if not resolved.exists():
         return None
     try:
-        local = Config(_core.load_config(str(resolved), []))["checkpoint.local"]
+        local = read_config(str(resolved))["checkpoint.local"]
     except _core.Refusal as refusal:
         print(f"sennit: the local level is left out: {refusal}", file=sys.stderr)
         return None

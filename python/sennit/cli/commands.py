@@ -9,14 +9,15 @@ from pathlib import Path
 
 from sennit import _core, launch
 from sennit.cli.progress import say, show_progress
-from sennit.config import Config
+from sennit.config import Config, read_config
+from sennit.files import write_text
 from sennit.job import together
 from sennit.trainer import Trainer, open_run
 
 
 def _load(arguments: Namespace, command: str) -> Config:
     """The config, on every rank. With -n it is checked here, and the command starts again."""
-    config = together(lambda: Config(_core.load_config(arguments.config, arguments.overrides)))
+    config = together(lambda: read_config(arguments.config, arguments.overrides))
     if arguments.ranks is not None and (arguments.ranks > 1 or launch.under_launcher()):
         # mpirun takes a lone ":" for its own.
         file = "./:" if arguments.config == ":" else arguments.config
@@ -61,7 +62,7 @@ def _perplexity(loss: float) -> float:
 def batch(arguments: Namespace) -> None:
     from sennit.cli.batch import show_batch
 
-    config = Config(_core.load_config(arguments.config, arguments.overrides))
+    config = read_config(arguments.config, arguments.overrides)
     for line in show_batch(config, arguments.step):
         print(line)
 
@@ -80,7 +81,7 @@ def plan(arguments: Namespace) -> None:
     if launch.under_launcher() and _core.rank() != 0:
         return
     if arguments.trace:
-        _save(arguments.trace, json.dumps(result.pop("trace")))
+        write_text(arguments.trace, json.dumps(result.pop("trace")))
     print(json.dumps(result) if arguments.json else describe(result))
 
 
@@ -96,15 +97,8 @@ def calibrate(arguments: Namespace) -> None:
     together(check_output)
     text = calibrate(arguments.nvme)
     if _core.rank() == 0:
-        _save(arguments.output, text)
+        write_text(arguments.output, text)
         print(f"wrote {arguments.output}; give it to sennit plan as --cluster")
-
-
-def _save(file: Path, text: str) -> None:
-    try:
-        file.write_text(text)
-    except OSError as error:
-        raise _core.Refusal(f"cannot write {file}: {error.strerror}") from None
 
 
 def doctor(arguments: Namespace) -> None:

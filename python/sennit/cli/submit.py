@@ -15,8 +15,9 @@ from pathlib import Path
 from sennit import _core
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
-from sennit.config import Config
+from sennit.config import Config, read_config
 from sennit.data.sources import tokenize
+from sennit.files import read_bytes
 from sennit.hf.folder import find_folder
 from sennit.models.families import FAMILIES
 
@@ -36,14 +37,14 @@ class Request:
 
 def submit(path: str, overrides: Sequence[str], request: Request, dry_run: bool) -> str:
     """Returns what to tell the user."""
-    config = Config(_core.load_config(path, overrides))
+    config = read_config(path, overrides)
     _check(config)
     run_dir = Path(config["run.dir"]).absolute()
     folder = run_dir / "jobs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     files, pins = _freeze(config, folder)
-    files["config.yaml"] = _core.load_config(path, [*overrides, *pins]).to_yaml().encode()
+    files["config.yaml"] = str(read_config(path, [*overrides, *pins])).encode()
     if request.setup is not None:
-        files["setup.sh"] = _read(request.setup)
+        files["setup.sh"] = read_bytes(request.setup)
     script = _script(request, run_dir, folder)
     files[_SCRIPT] = script.encode(errors="surrogateescape")
 
@@ -85,10 +86,10 @@ def _freeze(config: Config, folder: Path) -> tuple[dict[str, bytes], list[str]]:
         file, _, class_name = family.rpartition(":")
         source = Path(file).absolute()
         for module in {source, *_imported_from(source.parent)}:
-            files[f"model/{module.relative_to(source.parent)}"] = _read(module)
+            files[f"model/{module.relative_to(source.parent)}"] = read_bytes(module)
         pins["model.family"] = f"{folder / 'model' / source.name}:{class_name}"
     if config["parallel.schedule"].endswith(".csv"):
-        files["schedule.csv"] = _read(Path(config["parallel.schedule"]))
+        files["schedule.csv"] = read_bytes(Path(config["parallel.schedule"]))
         pins["parallel.schedule"] = str(folder / "schedule.csv")
     spelled = {k: json.dumps(v.replace("$", "$$"), ensure_ascii=False) for k, v in pins.items()}
     return files, [f"{key}={value}" for key, value in spelled.items()]
@@ -126,13 +127,6 @@ def _script(request: Request, run_dir: Path, folder: Path) -> str:
         "",
     ]
     return "\n".join([*lines, resources.files("sennit.cli").joinpath("job.sh").read_text()])
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise Refusal(f"cannot read {file}: {error.strerror}") from None
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:

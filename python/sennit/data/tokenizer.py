@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit._core import Refusal
+from sennit.hf.hub import download
 
 _BYTES = "bytes"
 _MAIN_FILE = "tokenizer.json"
@@ -153,15 +154,8 @@ def _read_files(path: Path) -> dict[str, bytes]:
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    try:
-        with disable_progress_bars():  # The files are small, and every rank would draw its own.
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
-    except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
-        cause = str(error).strip().partition("\n")[0]
-        raise Refusal(
-            f"the tokenizer '{name}' is not `bytes`, a folder or a file, and the hub did not "
-            f"supply it: {cause}"
-        ) from None
+    not_local = f"the tokenizer '{name}' is not `bytes`, a folder or a file"
+    with disable_progress_bars():  # The files are small, and every rank would draw its own.
+        return download(name, list(_FILES), not_local)

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sennit._core import Refusal, SafetensorsFile
+from sennit.files import read_json
+from sennit.hf.hub import download
 from sennit.hf.names import Counterpart, counterparts
 
 _WEIGHTS = "model.safetensors"
@@ -22,27 +23,8 @@ def find_folder(name: str, key: str, with_weights: bool) -> Path:
         return Path(name)
     if name.startswith(("/", ".")) or Path(name).exists():
         raise Refusal(f"{key}: {name} is not a folder")
-    import huggingface_hub
-
     patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if with_weights else [])]
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
-        cause = str(error).strip().partition("\n")[0]
-        message = f"{key}: '{name}' is not a folder, and the hub did not supply it: {cause}"
-        raise Refusal(message) from None
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except OSError as error:
-        raise Refusal(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{file} is not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise Refusal(f"{file} is not a JSON object")
-    return content
+    return download(name, patterns, f"{key}: '{name}' is not a folder")
 
 
 def carried_files(folder: Path) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sennit._core import Refusal
-from sennit.hf.folder import read_json
+from sennit.files import read_json
 
 Column: TypeAlias = NDArray[np.float64]
 
