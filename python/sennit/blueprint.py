@@ -8,15 +8,16 @@ from typing import Any
 from sennit import _core, nn
 from sennit._core import Refusal
 from sennit.config import Config
-from sennit.data import agreed_tokenizer
+from sennit.data.sources import agreed_tokenizer
+from sennit.data.tokenizer import Tokenizer
 from sennit.description import Description
-from sennit.hf.folder import PretrainedWeights, carried_files, find_folder, read_json
+from sennit.files import read_json
+from sennit.hf.folder import PretrainedWeights, carried_files, find_folder
 from sennit.hf.settings import read_settings
 from sennit.lora import Lora
 from sennit.models.families import FAMILIES, find_family
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
-from sennit.nn.module import trace
-from sennit.tokenizer import Tokenizer
+from sennit.nn.tracing import trace
 
 
 @dataclass(frozen=True)

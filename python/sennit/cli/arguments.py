@@ -1,21 +1,14 @@
-"""The `sennit` command: its arguments and its exit statuses."""
+"""Each command's arguments and help."""
 
 import argparse
-import io
-import os
-import sys
-import time
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from sennit import _core, commands, launch
-from sennit._dependencies import explain_missing
+from sennit import _core, launch
+from sennit.cli import commands
 from sennit.config import require_utf8
-from sennit.progress import discard_output
 
-_FAILED, _REFUSED, _INTERRUPTED, _UNREAD = 1, 2, 130, 141
 _RUN_HELP = "a run directory, for its newest checkpoint, or DIR@STEP"
 
 
@@ -32,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # A rank that has joined the job leaves it with the others, after rank 0 has spoken.
         if launch.under_launcher() and _core.rank() != 0:
-            self.exit(_REFUSED)
+            self.exit(2)  # as argparse does
         super().error(message)
 
 
@@ -114,7 +107,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return top, dict(subparsers.choices)
 
 
-def _parse(words: Sequence[str]) -> argparse.Namespace:
+def parse(words: Sequence[str]) -> argparse.Namespace:
     top, by_name = _parsers()
     try:
         # A corpus's files may have any names, and `prepare` does not record them.
@@ -128,43 +121,3 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     if words and words[0] in by_name:  # so that overrides may follow -n too
         return by_name[words[0]].parse_intermixed_args(words[1:])
     return top.parse_args(words)
-
-
-def _fail(message: str, status: int) -> int:
-    """One rank may fail alone, and has to end the others. If all fail, rank 0 speaks first."""
-    if not launch.under_launcher():
-        print(message, file=sys.stderr)
-        return status
-    if _core.rank() != 0:
-        time.sleep(2)
-    print(f"[rank {_core.rank()}] {message}", file=sys.stderr, flush=True)
-    _core.abort(status)
-    return status
-
-
-def _is_first_rank() -> bool:
-    """From the environment, since MPI's own start may be what was refused."""
-    names = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
-
-
-def main(words: Sequence[str] | None = None) -> int:
-    arguments = _parse(sys.argv[1:] if words is None else words)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        arguments.act(arguments)
-    except BrokenPipeError:
-        discard_output()
-        return _UNREAD
-    except _core.Refusal as refusal:
-        if _is_first_rank():
-            print(f"sennit: {refusal}", file=sys.stderr, flush=True)
-        return _REFUSED
-    except _core.Error as error:
-        return _fail(f"sennit: {error}", _FAILED)
-    except KeyboardInterrupt:
-        return _fail("sennit: interrupted", _INTERRUPTED)
-    except Exception as error:
-        return _fail(explain_missing(error) or traceback.format_exc().rstrip(), _FAILED)
-    return 0

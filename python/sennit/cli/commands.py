@@ -8,15 +8,16 @@ from dataclasses import fields
 from pathlib import Path
 
 from sennit import _core, launch
-from sennit.config import Config
+from sennit.cli.progress import say, show_progress
+from sennit.config import Config, read_config
+from sennit.files import write_text
 from sennit.job import together
-from sennit.progress import say, show_progress
 from sennit.trainer import Trainer, open_run
 
 
 def _load(arguments: Namespace, command: str) -> Config:
     """The config, on every rank. With -n it is checked here, and the command starts again."""
-    config = together(lambda: Config(_core.load_config(arguments.config, arguments.overrides)))
+    config = together(lambda: read_config(arguments.config, arguments.overrides))
     if arguments.ranks is not None and (arguments.ranks > 1 or launch.under_launcher()):
         # mpirun takes a lone ":" for its own.
         file = "./:" if arguments.config == ":" else arguments.config
@@ -59,16 +60,16 @@ def _perplexity(loss: float) -> float:
 
 
 def batch(arguments: Namespace) -> None:
-    from sennit.batch import show_batch
+    from sennit.cli.batch import show_batch
 
-    config = Config(_core.load_config(arguments.config, arguments.overrides))
+    config = read_config(arguments.config, arguments.overrides)
     for line in show_batch(config, arguments.step):
         print(line)
 
 
 def plan(arguments: Namespace) -> None:
-    from sennit.plan import load_for_planning, predict, search
-    from sennit.plan_text import describe
+    from sennit.planner.plan import load_for_planning, predict, search
+    from sennit.planner.plan_text import describe
 
     config = load_for_planning(arguments.config, arguments.overrides)
     if arguments.search and arguments.trace:
@@ -80,12 +81,12 @@ def plan(arguments: Namespace) -> None:
     if launch.under_launcher() and _core.rank() != 0:
         return
     if arguments.trace:
-        _save(arguments.trace, json.dumps(result.pop("trace")))
+        write_text(arguments.trace, json.dumps(result.pop("trace")))
     print(json.dumps(result) if arguments.json else describe(result))
 
 
 def calibrate(arguments: Namespace) -> None:
-    from sennit.calibrate import calibrate
+    from sennit.planner.calibrate import calibrate
 
     def check_output() -> None:
         if arguments.output.is_dir() or not os.access(arguments.output.parent, os.W_OK):
@@ -96,19 +97,12 @@ def calibrate(arguments: Namespace) -> None:
     together(check_output)
     text = calibrate(arguments.nvme)
     if _core.rank() == 0:
-        _save(arguments.output, text)
+        write_text(arguments.output, text)
         print(f"wrote {arguments.output}; give it to sennit plan as --cluster")
 
 
-def _save(file: Path, text: str) -> None:
-    try:
-        file.write_text(text)
-    except OSError as error:
-        raise _core.Refusal(f"cannot write {file}: {error.strerror}") from None
-
-
 def doctor(arguments: Namespace) -> None:
-    from sennit.doctor import examine
+    from sennit.cli.doctor import examine
 
     if arguments.ranks is not None:
         launch.relaunch(arguments.ranks, ["doctor"])
@@ -123,20 +117,20 @@ def report(arguments: Namespace) -> None:
 
 
 def submit(arguments: Namespace) -> None:
-    from sennit.submit import Request, submit
+    from sennit.cli.submit import Request, submit
 
     request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
     print(submit(arguments.config, arguments.overrides, request, arguments.dry_run))
 
 
 def prepare(arguments: Namespace) -> None:
-    from sennit.prepare import prepare
+    from sennit.data.prepare import prepare
 
     print(prepare(arguments.inputs, arguments.output, arguments.tokenizer, arguments.field))
 
 
 def generate(arguments: Namespace) -> None:
-    from sennit.generate import generate
+    from sennit.cli.generate import generate
 
     pieces = generate(
         arguments.run,
@@ -162,6 +156,6 @@ def export(arguments: Namespace) -> None:
 
 
 def checkpoints(arguments: Namespace) -> None:
-    from sennit.checkpoints import list_checkpoints
+    from sennit.cli.checkpoints import list_checkpoints
 
     list_checkpoints(arguments.run_dir, arguments.verify)
