@@ -41,6 +41,7 @@ py::dict to_dict(const Prediction& prediction) {
       "exposed_communication_fraction"_a = prediction.exposed_seconds / step,
       "fits"_a = prediction.fits,
       "memory"_a = by_tier([&](int tier) { return prediction.arenas[tier].bytes; }),
+      "room"_a = by_tier([&](int tier) { return prediction.room[tier]; }),
       "memory_by_category"_a = by_tier(categories),
       "layout"_a = py::dict("pipeline"_a = layout.mesh.pipeline, "data"_a = layout.mesh.data,
                             "tensor"_a = layout.mesh.tensor, "stages"_a = layout.schedule.stages(),
@@ -71,11 +72,6 @@ void bind_plans(py::module_& module) {
   py::class_<Planner>(module, "Planner")
       .def(py::init<const Config&, const Model&, int, const std::string&, const Cluster&>())
       .def_property_readonly("parameters", [](Planner& p) { return p.model.parameter_count(); })
-      .def_property_readonly(
-          "room",
-          [](Planner& p) {
-            return by_tier([&](int tier) { return room_on(p.cluster, p.job)[tier]; });
-          })
       .def("predict",
            [](Planner& p, bool with_trace) {
              const Prediction prediction = predict(p.job, p.cluster, with_trace);

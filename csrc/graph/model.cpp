@@ -92,4 +92,10 @@ void freeze(Model& model, const std::vector<std::string>& patterns) {
   }
 }
 
+void check_trainable(const Model& model) {
+  if (std::ranges::all_of(model.parameters, &Parameter::frozen)) {
+    refuse("every parameter is frozen, so there is nothing to train; check model.freeze");
+  }
+}
+
 }  // namespace sennit

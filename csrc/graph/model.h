@@ -83,4 +83,7 @@ void check_model(const Model& model, int seq_len);
 /// Freezes the parameters whose names fit a pattern. Refuses a pattern that fits none.
 void freeze(Model& model, const std::vector<std::string>& patterns);
 
+/// Refuses a model whose parameters are all frozen.
+void check_trainable(const Model& model);
+
 }  // namespace sennit

@@ -56,23 +56,37 @@ Arena describe_arena(const Program& program, Tier tier) {
   return arena;
 }
 
-double model_flops(const Job& job) {
-  double forward = 0;
-  for (const auto& block : compile_blocks(
-           job.model,
-           {.purpose = Purpose::evaluate, .seq_len = job.config.data.seq_len, .micro_batch = 1})) {
-    forward += block->routines[index_of(Phase::forward)].flops;
+/// Of one sequence, with nothing recomputed.
+double flops_of(const Model& model, Purpose purpose, int seq_len) {
+  double flops = 0;
+  for (const auto& block :
+       compile_blocks(model, {.purpose = purpose, .seq_len = seq_len, .micro_batch = 1})) {
+    for (const Routine& routine : block->routines) flops += routine.flops;
   }
-  return 3 * forward * job.config.train.global_batch;
+  return flops;
+}
+
+/// Three times the forward pass, less the share of a step that frozen parameters spare.
+double model_flops(const Job& job) {
+  const int seq_len = job.config.data.seq_len;
+  Model thawed = job.model;
+  for (Parameter& parameter : thawed.parameters) parameter.frozen = false;
+  const double forward = flops_of(job.model, Purpose::evaluate, seq_len);
+  if (forward == 0) return 0;
+  return 3 * forward * job.config.train.global_batch *
+         flops_of(job.model, Purpose::train, seq_len) / flops_of(thawed, Purpose::train, seq_len);
 }
 
 /// The programs of the first data and tensor rank, whose parts are the largest, on each stage.
 class Outlines {
  public:
+  struct Outline {
+    Program program;
+    Demand demand;
+  };
+
   Outlines(const Job& job, const Target& target, const Fits& fits)
-      : may_spill_(job.config.offload.optimizer != Offload::none &&
-                   !job.config.offload.dir.empty()),
-        fits_(fits) {
+      : config_(job.config), fits_(fits) {
     const Layout layout = resolve_layout(job.model, job.config, job.ranks, target, job.table);
     check_size(job.model, layout);
     compilers_.emplace_back(job.model, layout, job.config.optimizer, Purpose::train, 0, 0);
@@ -81,28 +95,41 @@ class Outlines {
   const Compiler& compiler() const { return compilers_.front(); }
 
   /// As in a run, the gradients that the host has no room for go to NVMe.
-  Program at(int rank) {
+  Outline at(int rank) {
     const Compiler& first = compiler();
-    Program outline = first.outline(rank);
-    if (!may_spill_ || fits_(outline.arena_bytes)) return outline;
+    Outline kept = outline(first, rank);
+    if (!must_spill(kept.demand)) return kept;
     const Layout layout = spill_gradients(
-        first, rank, [&](const Program& program) { return fits_(program.arena_bytes); });
-    return compilers_.emplace_back(first.model, layout, first.optimizer, Purpose::train, 0, 0)
-        .outline(rank);
+        first, rank, config_.checkpoint, [&](const Demand& demand) { return fits_memory(demand); });
+    return outline(
+        compilers_.emplace_back(first.model, layout, first.optimizer, Purpose::train, 0, 0), rank);
   }
 
  private:
-  bool may_spill_;
+  Outline outline(const Compiler& compiler, int rank) const {
+    Program program = compiler.outline(rank);
+    const Demand demand = demand_of(compiler, program, config_.checkpoint);
+    return {std::move(program), demand};
+  }
+
+  bool fits_memory(const Demand& demand) const {
+    const TierBytes total = demand.total();
+    return fits_({total[kDevice], total[kHost], 0});
+  }
+
+  /// It helps only where there are drives, and the host is what overflows.
+  bool must_spill(const Demand& demand) const {
+    const OffloadConfig& offload = config_.offload;
+    return offload.optimizer != Offload::none && !offload.dir.empty() &&
+           fits_({demand.arenas[kDevice], 0, 1}) && !fits_memory(demand);
+  }
+
+  const Config& config_;
   const Fits& fits_;
   std::deque<Compiler> compilers_;
 };
 
-}  // namespace
-
-Target target_on(const Cluster& cluster, const RunConfig& run) {
-  return cluster.is_cpu() ? cpu_target(run) : cuda_target(run);
-}
-
+/// Each rank's share. On the CPU, the first two tiers are the same memory.
 TierBytes room_on(const Cluster& cluster, const Job& job) {
   const int sharers = cluster.ranks_a_node(job.ranks);
   const std::int64_t cap = job.config.offload.host_memory.value_or(cluster.node.memory);
@@ -110,6 +137,12 @@ TierBytes room_on(const Cluster& cluster, const Job& job) {
       std::max<std::int64_t>(0, std::min(cluster.node.memory / sharers, cap) - kProcessBytes);
   return {cluster.is_cpu() ? host : cluster.device.memory, host,
           cluster.nvme ? cluster.nvme->capacity / sharers : 0};
+}
+
+}  // namespace
+
+Target target_on(const Cluster& cluster, const RunConfig& run) {
+  return cluster.is_cpu() ? cpu_target(run) : cuda_target(run);
 }
 
 Fits fits_on(const Cluster& cluster, const Job& job) {
@@ -120,27 +153,33 @@ Fits fits_on(const Cluster& cluster, const Job& job) {
 }
 
 Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
+  check_trainable(job.model);
   const Fits fits = fits_on(cluster, job);
   Outlines outlines(job, target_on(cluster, job.config.run), fits);
   const Compiler& compiler = outlines.compiler();
   Prices prices(cluster, job.config.run, compiler.layout);
   Pipeline pipeline(compiler, prices, with_trace);
 
-  Prediction prediction{compiler.layout};
+  Prediction prediction{.layout = compiler.layout, .room = room_on(cluster, job)};
+  std::int64_t beside_arenas = 0;
   const auto begin_outline = [&](int at) {
     return std::async(std::launch::async, [&outlines, at] { return outlines.at(at); });
   };
-  std::future<Program> next = begin_outline(0);
+  std::future next = begin_outline(0);
   for (int at = 0; at < compiler.layout.mesh.pipeline; ++at) {
-    Program outline = next.get();
+    auto [outline, demand] = next.get();
     if (at + 1 < compiler.layout.mesh.pipeline) next = begin_outline(at + 1);
-    prediction.fits = prediction.fits && fits(outline.arena_bytes);
+    prediction.fits = prediction.fits && fits(demand.total());
+    beside_arenas = std::max(beside_arenas, demand.beside_arenas());
     for (int tier = 0; tier < kTiers; ++tier) {
       if (outline.arena_bytes[tier] <= prediction.arenas[tier].bytes) continue;
       prediction.arenas[tier] = describe_arena(outline, static_cast<Tier>(tier));
     }
     pipeline.add(std::move(outline));
   }
+
+  prediction.room[kHost] = std::max<std::int64_t>(0, prediction.room[kHost] - beside_arenas);
+  if (cluster.is_cpu()) prediction.room[kDevice] = prediction.room[kHost];
 
   std::future real = std::async(std::launch::async, [&] { return pipeline.step_seconds(); });
   const Pipeline::Ideal ideal = pipeline.ideal();
@@ -163,9 +202,9 @@ Trial try_layout(const Job& job, const Cluster& cluster, const Target& target, c
     Prices prices(cluster, job.config.run, compiler.layout);
     Pipeline pipeline(compiler, prices);
     for (int at = 0; at < compiler.layout.mesh.pipeline; ++at) {
-      Program outline = outlines.at(at);
+      auto [outline, demand] = outlines.at(at);
       trial.instructions += std::ssize(outline.instructions);
-      if (!fits(outline.arena_bytes)) return trial;
+      if (!fits(demand.total())) return trial;
       pipeline.add(std::move(outline));
     }
     trial.step_seconds = pipeline.step_seconds();

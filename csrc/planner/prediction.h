@@ -21,16 +21,13 @@ struct Job {
   std::string table;  ///< the text of a schedule that is a file
 };
 
-using TierBytes = std::array<std::int64_t, kTiers>;
-/// Whether a rank has room for arenas of these sizes.
+/// Whether a rank has room for a `Demand` of this total.
 using Fits = std::function<bool(const TierBytes&)>;
 
 /// The limit on blocks times micro-batches.
 inline constexpr std::int64_t kMostCalls = std::int64_t{1} << 20;
 
 Target target_on(const Cluster& cluster, const RunConfig& run);
-/// Each rank's share. On the CPU, the first two tiers are the same memory.
-TierBytes room_on(const Cluster& cluster, const Job& job);
 Fits fits_on(const Cluster& cluster, const Job& job);
 
 /// One tier's arena, on the rank where it is largest.
@@ -43,13 +40,14 @@ struct Arena {
 struct Prediction {
   Layout layout;
   std::array<Arena, kTiers> arenas;
+  TierBytes room{};  ///< for each arena; on the CPU, the first two share theirs
   bool fits = true;
 
   double step_seconds = 0;
   /// Parts of the step, on the average rank: what it would idle if transfers and offload were free,
   /// and what they add.
   double bubble_seconds = 0, exposed_seconds = 0;
-  /// Three times the forward pass's arithmetic, over what the devices could do in a step.
+  /// The model's own arithmetic, over what the devices could do in a step.
   double utilization = 0;
 
   std::vector<std::string> advice;

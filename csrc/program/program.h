@@ -108,13 +108,15 @@ inline constexpr int kComputeStream = 0;
 /// The stream of the kernels that run beside the routines, on the device or on the host.
 inline Channel side_kernels(Tier tier) { return {tier == Tier::device ? "side" : "host"}; }
 
+using TierBytes = std::array<std::int64_t, kTiers>;
+
 /// One rank's step, as the body of a loop. Each stream runs its instructions in this order.
 struct Program {
   int rank = 0;
   std::vector<Channel> streams = {{"compute"}};
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
-  std::array<std::int64_t, kTiers> arena_bytes{};
+  TierBytes arena_bytes{};
   std::int64_t window_bytes = 0;  ///< the most that the device's windows hold at once
   /// When this instruction has ended, the host may read the totals and write the next batch.
   int result = -1;

@@ -3,14 +3,15 @@
 namespace sennit {
 
 Layout spill_gradients(const Compiler& compiler, int pipeline_rank,
-                       const std::function<bool(const Program&)>& fits) {
+                       const CheckpointConfig& checkpoint,
+                       const std::function<bool(const Demand&)>& fits) {
   const Coordinates at = compiler.coordinates(pipeline_rank);
   Layout layout = compiler.layout;
   const auto fits_keeping = [&](int groups) {
     layout.tiers.first_spilled = groups;
-    return fits(
-        Compiler(compiler.model, layout, compiler.optimizer, compiler.purpose, at.data, at.tensor)
-            .outline(pipeline_rank));
+    const Compiler trial(compiler.model, layout, compiler.optimizer, compiler.purpose, at.data,
+                         at.tensor);
+    return fits(demand_of(trial, trial.outline(pipeline_rank), checkpoint));
   };
   int kept = 0, too_many = static_cast<int>(compiler.groups.all.size());
   if (fits_keeping(too_many)) return layout;

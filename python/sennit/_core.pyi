@@ -203,7 +203,6 @@ class Cluster:
 
 class Planner:
     parameters: int
-    room: dict[str, int]
     def __init__(
         self, config: Config, model: Model, ranks: int, table: bytes, cluster: Cluster, /
     ) -> None: ...

@@ -1,6 +1,5 @@
 """State on the host and on NVMe. test_layouts.py holds offload to the same bits in any layout."""
 
-import os
 import re
 import resource
 import shutil
@@ -32,14 +31,19 @@ LARGE = {"model.layers": 48, "model.hidden": 256, "model.ffn": 768, "train.steps
 VAST = {"model.layers": 20, "model.hidden": 2**20, "model.ffn": 2**22}
 
 
-def run_measured(*words):
+# A process inherits its parent's peak, so a small one stands between the tests and the command.
+MEASURER = """
+import resource, subprocess, sys
+status = subprocess.call([sys.executable, "-m", "sennit", *sys.argv[1:]], stderr=1)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+sys.exit(status)
+"""
+
+
+def run_measured(*words, status=0):
     """The command's output, and its peak resident memory in MiB."""
-    with Path("output").open("w") as output:
-        job = start("-m", "sennit", *words, stdout=output, stderr=output)
-    _, job.returncode, usage = os.wait4(job.pid, 0)
-    said = Path("output").read_text()
-    assert job.returncode == 0, said
-    return said, usage.ru_maxrss / 1024
+    job = finish(start("-c", MEASURER, *words), status)
+    return job.stdout, int(job.stderr) / 1024
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -106,6 +110,15 @@ def test_the_cap_holds_from_import_to_export_and_gradients_spill_to_meet_it():
     with Trainer(tiny(LARGE, {"run.dir": "plain", "train.recompute": "full"})) as plain:
         list(plain)
     assert curve() == curve("plain")
+
+
+def test_the_cap_counts_the_program_and_holds_at_what_a_refusal_asks_for():
+    many = {"train.global_batch": 2048, "train.micro_batch": 1, "train.steps": 1, "run.threads": 1}
+    words = ["train", write_config(many, MODES["optimizer"], {"checkpoint.every": 0})]
+    said, peak = run_measured(*words, "offload.host_memory=200MiB", status=2)
+    assert peak < 200
+    asked = float(re.search(r"needs ([\d.]+) MiB; .*raise train.micro_batch", said)[1]) + 2
+    assert 200 < run_measured(*words, f"offload.host_memory={asked:.0f}MiB")[1] < asked
 
 
 @pytest.mark.parametrize(

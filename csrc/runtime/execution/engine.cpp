@@ -21,21 +21,6 @@ std::string read_table(const std::string& schedule) {
   return file.read_text(0, file.size());
 }
 
-std::int64_t saved_bytes(const State& state) {
-  std::int64_t count = 0;
-  for (const Segment& segment : state.saved()) count += segment.home->owned[segment.member].size();
-  return count * size_of(DType::f32);
-}
-
-Footprint footprint_of(const State& state) {
-  Footprint bytes{};
-  for (const Buffer& buffer : state.buffers) {
-    std::int64_t& sum = bytes[static_cast<int>(buffer.tier)];
-    sum = checked_add(sum, buffer.bytes);
-  }
-  return bytes;
-}
-
 void verify(const Compiler& compiler, const Program& program) {
   verify_rank(compiler, program);
   // Ranks along the other axes run the same transfers, so this rank's pipeline stands for them all.
@@ -55,7 +40,10 @@ Engine::Engine(World& world, const Config& config, Model model,
   const Room room{world, config, model_, backend_};
   const Layout resolved = settle_layout(room, purposes.front());
   together(world, [&] { compile(config, resolved, purposes); });
-  check_room(room, footprint_of(programs_), saved_bytes(state_), "");
+  // The other programs, and the means of debugging, may have added to the arenas.
+  Demand exact = demand_of(state_, config.checkpoint);
+  exact.arenas = footprint_of(programs_);
+  check_room(room, exact, Part::all);
   machine_.emplace(world, backend_, config.offload.dir, programs_);
   together(world, [&] {
     for (const Program& program : programs_) {
@@ -71,12 +59,8 @@ Engine::Engine(World& world, const Config& config, Model model,
 
 void Engine::freeze_for(const Config& config, Purpose purpose) {
   freeze(model_, config.model.freeze);
-  const auto is_frozen = [](const Parameter& parameter) { return parameter.frozen; };
-  if (purpose != Purpose::train) {
-    for (Parameter& parameter : model_.parameters) parameter.frozen = true;
-  } else if (std::all_of(model_.parameters.begin(), model_.parameters.end(), is_frozen)) {
-    refuse("every parameter is frozen, so there is nothing to train; check model.freeze");
-  }
+  if (purpose == Purpose::train) return check_trainable(model_);
+  for (Parameter& parameter : model_.parameters) parameter.frozen = true;
 }
 
 Layout Engine::settle_layout(const Room& room, Purpose purpose) {
@@ -95,21 +79,24 @@ Layout Engine::settle_layout(const Room& room, Purpose purpose) {
                 .state(at.pipeline);
   });
   // A program grows with its state, so one that is far too large would not even compile.
-  Footprint certain = footprint_of(least);
+  Demand demand = demand_of(least, config.checkpoint);
   for (const Home& home : least.homes) {
     if (may_spill && home.gradients) {
-      certain[static_cast<int>(Tier::nvme)] -= least.buffers[home.gradients.buffer].bytes;
+      demand.arenas[static_cast<int>(Tier::nvme)] -= least.buffers[home.gradients.buffer].bytes;
     }
   }
-  check_room(room, certain, saved_bytes(least), " for its state alone");
+  check_room(room, demand, Part::state);
 
   Layout settled = trial->layout;
   together(world, [&] {
-    if (!may_spill) return;
-    settled = spill_gradients(*trial, at.pipeline, [&](const Program& program) {
-      return fits_host(room, program.arena_bytes, saved_bytes(least));
-    });
+    if (may_spill) {
+      settled = spill_gradients(*trial, at.pipeline, config.checkpoint,
+                                [&](const Demand& wanted) { return fits_host(room, wanted); });
+      trial.emplace(model_, settled, config.optimizer, purpose, at.data, at.tensor);
+    }
+    demand = demand_of(*trial, trial->outline(at.pipeline), config.checkpoint);
   });
+  check_room(room, demand, Part::all);
   return settled;
 }
 

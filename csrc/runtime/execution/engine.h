@@ -59,7 +59,7 @@ class Engine {
 
  private:
   void freeze_for(const Config& config, Purpose purpose);
-  /// With the gradients' tiers decided.
+  /// With the gradients' tiers decided. Refuses one that does not fit, before it is linked.
   Layout settle_layout(const Room& room, Purpose purpose);
   void compile(const Config& config, const Layout& resolved, const std::vector<Purpose>& purposes);
   void drain();

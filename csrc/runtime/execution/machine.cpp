@@ -6,8 +6,8 @@
 
 namespace sennit {
 
-Footprint footprint_of(std::span<const Program> programs) {
-  Footprint bytes{};
+TierBytes footprint_of(std::span<const Program> programs) {
+  TierBytes bytes{};
   for (const Program& program : programs) {
     for (int tier = 0; tier < kTiers; ++tier) {
       bytes[tier] = std::max(bytes[tier], program.arena_bytes[tier]);

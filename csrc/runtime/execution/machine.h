@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <memory>
 #include <optional>
@@ -12,11 +11,8 @@
 
 namespace sennit {
 
-/// The bytes of each tier.
-using Footprint = std::array<std::int64_t, kTiers>;
-
 /// A rank's programs take turns in the same arenas.
-Footprint footprint_of(std::span<const Program> programs);
+TierBytes footprint_of(std::span<const Program> programs);
 
 /// What a rank's programs run on: an arena for each tier, and a stream for each channel.
 class Machine {

@@ -13,21 +13,34 @@ namespace {
 /// Outside the arenas: kernels' workspaces and code, and the buffers that load weights.
 constexpr std::int64_t kSlackBytes = 96 * kMiB;
 
-constexpr std::string_view kRemedy =
-    "try a smaller train.micro_batch, train.recompute=full, a higher parallel.zero, more ranks, or "
-    "offload";
+std::int64_t of(const TierBytes& bytes, Tier tier) { return bytes[static_cast<int>(tier)]; }
 
-std::int64_t of(const Footprint& arenas, Tier tier) { return arenas[static_cast<int>(tier)]; }
-
-/// The host memory that the rank has yet to take.
-std::int64_t host_need(const Room& room, const Footprint& arenas, std::int64_t saved_bytes) {
-  std::int64_t bytes = checked_add(of(arenas, Tier::host), kSlackBytes);
-  if (!room.backend.host) bytes = checked_add(bytes, of(arenas, Tier::device));
-  // Shared memory holds the last step while the next is written.
-  return room.config.checkpoint.memory ? checked_add(bytes, 2 * saved_bytes) : bytes;
+/// The host memory that the rank has yet to take, for a demand of this total.
+std::int64_t host_need(const Room& room, const TierBytes& total) {
+  const std::int64_t bytes = checked_add(of(total, Tier::host), kSlackBytes);
+  return room.backend.host ? bytes : checked_add(bytes, of(total, Tier::device));
 }
 
-/// Less a margin, for the linked programs and for what others take meanwhile.
+std::string shrink_arenas(Part part) {
+  return fmt::format(
+      "try {}a higher parallel.zero, more ranks, or offload",
+      part == Part::all ? "a smaller train.micro_batch, train.recompute=full, " : "");
+}
+
+/// For the largest of what a rank wants of the host.
+std::string relieve_host(const Room& room, const Demand& demand, Part part) {
+  const std::int64_t arenas = host_need(room, demand.arenas) - kSlackBytes;
+  if (demand.checkpoints > std::max(arenas, demand.program)) {
+    return fmt::format("drop checkpoint.memory, which takes {}", format_bytes(demand.checkpoints));
+  }
+  if (demand.program > arenas) {
+    return fmt::format("raise train.micro_batch, as the program of so many micro-batches takes {}",
+                       format_bytes(demand.program));
+  }
+  return shrink_arenas(part) + " to nvme";
+}
+
+/// Less a margin, for what compiling and others take meanwhile.
 std::int64_t host_room(const Room& room) {
   std::int64_t bytes = room.backend.device->available(Tier::host);
   if (const std::optional<std::int64_t> cap = room.config.offload.host_memory) {
@@ -64,12 +77,13 @@ void check_drives(const Room& room, std::int64_t file_bytes, std::string_view wh
   }
 }
 
-void check_tiers(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
-                 std::string_view what) {
+void check_tiers(const Room& room, const Demand& demand, Part part) {
+  const TierBytes& arenas = demand.arenas;
+  const std::string_view what = part == Part::state ? " for its state alone" : "";
   World& world = room.world;
   const Device& device = *room.backend.device;
   const OffloadConfig& offload = room.config.offload;
-  const std::int64_t need = host_need(room, arenas, saved_bytes);
+  const std::int64_t need = host_need(room, demand.total());
   const std::int64_t all_need = sum_on_host(world, need);
   const std::int64_t file_bytes = sum_on_host(
       world,
@@ -78,24 +92,25 @@ void check_tiers(const Room& room, const Footprint& arenas, std::int64_t saved_b
     if (const std::int64_t has = device.available(Tier::device);
         room.backend.host && of(arenas, Tier::device) > has) {
       refuse("rank {} needs {} of device memory{}, and has {}; {}", world.rank(),
-             format_bytes(of(arenas, Tier::device)), what, format_bytes(has), kRemedy);
+             format_bytes(of(arenas, Tier::device)), what, format_bytes(has), shrink_arenas(part));
     }
     if (const std::int64_t peak = cpu::resident_memory() + need;
         offload.host_memory && peak > *offload.host_memory) {
-      refuse("offload.host_memory is {}, but rank {} needs {}{}; raise it, or {} to nvme",
-             format_bytes(*offload.host_memory), world.rank(), format_bytes(peak), what, kRemedy);
+      refuse("offload.host_memory is {}, but rank {} needs {}{}; raise it, or {}",
+             format_bytes(*offload.host_memory), world.rank(), format_bytes(peak), what,
+             relieve_host(room, demand, part));
     }
     if (const std::int64_t has = device.available(Tier::host) * world.local_size();
         all_need > has) {
-      refuse("{} {} of host memory{}, and {} is free; {} to nvme", ranks_here(world),
-             format_bytes(all_need), what, format_bytes(has), kRemedy);
+      refuse("{} {} of host memory{}, and {} is free; {}", ranks_here(world),
+             format_bytes(all_need), what, format_bytes(has), relieve_host(room, demand, part));
     }
     if (file_bytes > 0) check_drives(room, file_bytes, what);
   });
 }
 
 /// What this rank has, as a test that is quick enough for a search.
-planner::Fits fits_here(const Room& room, std::int64_t saved_bytes) {
+planner::Fits fits_here(const Room& room) {
   const Device& device = *room.backend.device;
   const std::vector<std::string>& directories = room.config.offload.dir;
   std::map<std::uint64_t, std::int64_t> files;  // by volume
@@ -104,20 +119,20 @@ planner::Fits fits_here(const Room& room, std::int64_t saved_bytes) {
     const Volume volume = volume_of(directory);
     file_bytes = std::min(file_bytes, volume.free_bytes / ++files[volume.id]);
   }
-  const Footprint has = {device.available(Tier::device), host_room(room),
+  const TierBytes has = {device.available(Tier::device), host_room(room),
                          file_bytes * std::ssize(directories) / room.world.local_size()};
-  return [=, &room](Footprint arenas) {
-    arenas[static_cast<int>(Tier::host)] = host_need(room, arenas, saved_bytes);
-    return std::ranges::equal(arenas, has, std::less_equal<>());
+  return [=, &room](TierBytes total) {
+    total[static_cast<int>(Tier::host)] = host_need(room, total);
+    return std::ranges::equal(total, has, std::less_equal<>());
   };
 }
 
 /// The end of a refusal, if the job trains and another layout would fit on its ranks.
-std::string suggest_layout(const Room& room, std::int64_t saved_bytes) {
+std::string suggest_layout(const Room& room) {
   if (std::ranges::all_of(room.model.parameters, &Parameter::frozen)) return {};
   const std::optional<planner::Overrides> nearest =
       planner::nearest_fit({room.model, room.config, room.world.size()}, room.backend.target,
-                           room.world.local_size(), fits_here(room, saved_bytes));
+                           room.world.local_size(), fits_here(room));
   if (!nearest) return {};
   std::string text = "\nThe nearest layout that fits:";
   for (const std::string& setting : *nearest) text += ' ' + setting;
@@ -126,17 +141,16 @@ std::string suggest_layout(const Room& room, std::int64_t saved_bytes) {
 
 }  // namespace
 
-bool fits_host(const Room& room, const Footprint& arenas, std::int64_t saved_bytes) {
-  return host_need(room, arenas, saved_bytes) <= host_room(room);
+bool fits_host(const Room& room, const Demand& demand) {
+  return host_need(room, demand.total()) <= host_room(room);
 }
 
-void check_room(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
-                std::string_view what) {
+void check_room(const Room& room, const Demand& demand, Part part) {
   try {
-    check_tiers(room, arenas, saved_bytes, what);
+    check_tiers(room, demand, part);
   } catch (const Refusal& refusal) {
     together(room.world, [&] {
-      if (room.world.rank() == 0) refuse("{}{}", refusal.what(), suggest_layout(room, saved_bytes));
+      if (room.world.rank() == 0) refuse("{}{}", refusal.what(), suggest_layout(room));
     });
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "program/demand.h"
 #include "runtime/execution/machine.h"
 
 namespace sennit {
@@ -12,14 +13,15 @@ struct Room {
   const Backend& backend;
 };
 
-/// Whether arenas of these sizes, on each rank of this host, would stay within its memory and
-/// `offload.host_memory`. `saved_bytes` is the rank's part of a checkpoint.
-bool fits_host(const Room& room, const Footprint& arenas, std::int64_t saved_bytes);
+/// Whether such a demand, of each rank on this host, would stay within its memory and
+/// `offload.host_memory`.
+bool fits_host(const Room& room, const Demand& demand);
 
-/// Refuses, with both numbers, arenas that the device, the cap, the host or the drives cannot hold,
-/// and names the nearest layout that they can.
-/// Called by every rank, before any of them allocates. `what` is "" for all that a rank needs.
-void check_room(const Room& room, const Footprint& arenas, std::int64_t saved_bytes,
-                std::string_view what);
+/// How much of a rank's needs is known.
+enum class Part : std::uint8_t { state, all };
+
+/// Refuses, with both numbers, a demand that the device, the cap, the host or the drives cannot
+/// meet, and names the nearest layout that they can. Called by every rank, before any allocates.
+void check_room(const Room& room, const Demand& demand, Part part);
 
 }  // namespace sennit

@@ -43,6 +43,7 @@ std::int64_t count_tokens(const Config& config, const std::optional<TrainingData
   if (!training) refuse("train.epochs needs data.train; give train.steps instead");
   const double samples =
       config.train.epochs.value_or(0) * static_cast<double>(training->blend().per_epoch());
+  if (samples > 0x1p62) refuse("train.epochs is more samples than can be counted; lower it");
   return checked_multiply(std::max<std::int64_t>(std::llround(samples), 1), config.data.seq_len);
 }
 

@@ -81,7 +81,6 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
         "cluster": name,
         "ranks": ranks,
         "parameters": planner.parameters,
-        "room": planner.room,
         "steps": _count_steps(config, blueprint.tokenizer),
     }
 

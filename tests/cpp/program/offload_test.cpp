@@ -171,8 +171,10 @@ TEST_CASE("as few gradients as need be spill to NVMe") {
     return bytes_of(Compiled(job).link(), Tier::host);
   };
   const auto spilled_from = [&](std::int64_t room) {
-    const auto fits = [&](const Program& it) { return bytes_of(it, Tier::host) <= room; };
-    return spill_gradients(compiled.column(), 0, fits).tiers.first_spilled;
+    const auto fits = [&](const Demand& it) {
+      return it.arenas[static_cast<int>(Tier::host)] <= room;
+    };
+    return spill_gradients(compiled.column(), 0, {}, fits).tiers.first_spilled;
   };
   CHECK(spilled_from(host_bytes(14)) == 14);
   CHECK(spilled_from(host_bytes(7)) == 7);

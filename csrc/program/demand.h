@@ -1,0 +1,25 @@
+#pragma once
+
+#include "config/config.h"
+#include "program/compiler.h"
+
+namespace sennit {
+
+/// The memory that a rank takes for a program. A plan and a run both decide by it what fits.
+struct Demand {
+  TierBytes arenas{};
+  /// On the host, beside its arena: a bound on the instructions, once they are verified and bound,
+  /// and the steps that `checkpoint.memory` holds.
+  std::int64_t program = 0, checkpoints = 0;
+
+  std::int64_t beside_arenas() const;
+  TierBytes total() const;
+};
+
+/// Of the state alone.
+Demand demand_of(const State& state, const CheckpointConfig& checkpoint);
+
+Demand demand_of(const Compiler& compiler, const Program& outline,
+                 const CheckpointConfig& checkpoint);
+
+}  // namespace sennit
