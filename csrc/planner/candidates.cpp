@@ -136,6 +136,12 @@ class Lister {
       if (tier == Offload::cpu ? cluster_.is_cpu() : own.dir.empty() || !cluster_.nvme) continue;
       const bool is_enough = add(tier, kNone, kNone);
       if (add(kNone, kNone, tier) || is_enough) break;
+      // The optimizer's state is the largest and moves the least, so it leaves the host first.
+      constexpr Offload kHost = Offload::cpu;
+      if (tier == Offload::nvme && !cluster_.is_cpu() &&
+          (add(tier, kHost, kNone) || add(tier, kNone, kHost) || add(tier, kHost, kHost))) {
+        break;
+      }
       if (add(tier, tier, kNone) || add(tier, kNone, tier) || add(tier, tier, tier)) break;
     }
     return false;

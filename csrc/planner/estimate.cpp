@@ -31,6 +31,18 @@ std::array<std::int64_t, 3> kept_bytes(const CompiledBlock& block) {
   return kept;
 }
 
+int count_visits(const Schedule& schedule) {
+  if (schedule.stages() == 1) return schedule.micro_batches;
+  if (schedule.stages() <= 2 * std::ssize(schedule.ranks)) return 1;
+  int visits = 0, last = -1;
+  for (const Action& action : schedule.ranks[0]) {
+    if (action.phase != Phase::forward) continue;
+    if (action.stage == 0 && last != 0) ++visits;
+    last = action.stage;
+  }
+  return visits;
+}
+
 }  // namespace
 
 BlockCosts::BlockCosts(const Job& job, const Cluster& cluster, const Layout& layout) {
@@ -88,26 +100,18 @@ Estimate::Estimate(const Job& job, const Cluster& cluster, const Layout& layout,
     std::int64_t held = 0;
     for (const Action& action : schedule.ranks[at]) {
       held += kept[action.stage][index_of(action.phase)];
+      if (action.phase == Phase::forward) ranks[at].produced += kept[action.stage][0];
       ranks[at].activations = std::max(ranks[at].activations, held);
     }
   }
   heaviest_ = std::ranges::max(ranks, {}, [](const Rank& r) { return r.learning + r.frozen; });
   fullest_ = std::ranges::max(ranks, {}, &Rank::activations);
 
-  const int own_stages = schedule.stages() / layout.mesh.pipeline;
-  if (schedule.stages() == 1) {
-    visits_ = schedule.micro_batches;
-    return;
-  }
-  stage_share_ = 1.0 / own_stages;
-  if (own_stages <= 2) return;
-  visits_ = 0;
-  int last = -1;
-  for (const Action& action : schedule.ranks[0]) {
-    if (action.phase != Phase::forward) continue;
-    if (action.stage == 0 && last != 0) ++visits_;
-    last = action.stage;
-  }
+  const auto blocks = static_cast<int>(costs.blocks_.size());
+  visits_ = count_visits(schedule);
+  block_visits_ = blocks > 2 * schedule.stages() ? schedule.micro_batches : visits_;
+  idle_share_ = std::max(0.0, 1 - 3.0 / blocks);
+  if (schedule.stages() > 1) stage_share_ = 1.0 * layout.mesh.pipeline / schedule.stages();
 }
 
 TierBytes Estimate::bytes(const Residency& residency) const {
@@ -148,8 +152,9 @@ Estimate::Seconds Estimate::seconds(const Residency& residency) const {
     const Reach reach = prices_.reach(mesh.team({}, &Coordinates::data, count, step));
     return prices_.transfer(transfer, bytes, reach).seconds;
   };
-  const int gathers = residency.zero >= 3 && (visits_ > 1 || stage_share_ < 0.5) ? 2 * visits_ : 1;
-  const int reductions = residency.zero >= 2 ? visits_ : 1;
+  const int visits = residency.parameters == Offload::none ? visits_ : block_visits_;
+  const int gathers = residency.zero >= 3 && (visits > 1 || stage_share_ < 0.5) ? 2 * visits : 1;
+  const int reductions = residency.zero >= 2 ? visits : 1;
   const double collectives =
       gathers * among(Transfer::all_gather, weights, residency.shards, 1) +
       reductions * among(Transfer::reduce_scatter, 4 * learning, residency.shards, 1) +
@@ -164,9 +169,13 @@ Estimate::Seconds Estimate::seconds(const Residency& residency) const {
   };
   const Work update{.kernel = "adamw", .bytes = 28 * shard};
   double on_device = prices_.kernel(update).seconds;
-  double offload = fetch(residency.parameters, 2 * visits_ * weights / residency.shards) +
-                   fetch(residency.activations, static_cast<double>(fullest_.activations));
+  // A link carries both ways at once, and a drive does not.
+  const double ways = residency.activations == Offload::nvme ? 2 : 1;
+  double offload =
+      fetch(residency.parameters, 2 * visits * weights / residency.shards) +
+      fetch(residency.activations, ways * idle_share_ * static_cast<double>(fullest_.produced));
   if (residency.optimizer != Offload::none) {
+    offload += fetch(Offload::cpu, 4.0 * (visits - 1) * (residency.zero >= 2 ? shard : learning));
     const double share = residency.device_share;
     const Cost on_host = prices_.host_kernel(update);
     const double moved = residency.optimizer == Offload::nvme ? 28 : 4 + 12 * share;

@@ -47,6 +47,7 @@ class Estimate {
  private:
   struct Rank {
     std::int64_t learning = 0, frozen = 0, activations = 0;
+    std::int64_t produced = 0;  ///< the activations of a whole step
   };
 
   const Layout& layout_;
@@ -55,6 +56,8 @@ class Estimate {
   Rank heaviest_, fullest_;  ///< the ranks with the most parameters and the most activations
   double stage_share_ = 0;   ///< of a rank's parameters, those that a window holds at the least
   int visits_ = 1;           ///< how often a step comes back to a stage that has left the window
+  int block_visits_ = 1;     ///< the same, where the window holds two blocks
+  double idle_share_ = 0;    ///< of the activations, those that wait long enough to be offloaded
 };
 
 }  // namespace sennit::planner

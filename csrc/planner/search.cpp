@@ -70,14 +70,31 @@ int distance(const Job& job, int micro_batch, const Settings& settings) {
   return static_cast<int>(std::ranges::count(changes, true));
 }
 
+int micro_batch_of(Job job, const Target& target) {
+  // It does not depend on the schedule, whose table may not be at hand.
+  ParallelConfig& parallel = job.config.parallel;
+  parallel = {parallel.tensor, parallel.sequence, parallel.pipeline};
+  return resolve_layout(job.model, job.config, job.ranks, target).micro_batch;
+}
+
+/// The most likely first, but before them the job's own, so that no pick is slower than it.
+std::vector<Candidate> order_candidates(const Job& job, const Cluster& cluster,
+                                        const Target& target, const Fits& fits) {
+  std::vector<Candidate> candidates = list_candidates(job, cluster, target, fits);
+  try {
+    const int micro_batch = micro_batch_of(job, target);
+    std::ranges::stable_partition(candidates, [&](const Candidate& candidate) {
+      return distance(job, micro_batch, candidate.settings) == 0;
+    });
+  } catch (const Refusal&) {
+    // Its own layout is for another number of ranks.
+  }
+  return candidates;
+}
+
 std::optional<Overrides> nearest_fit(const Job& job, const Cluster& cluster, const Target& target,
                                      const Fits& fits) {
-  const auto micro_batch_of = [&](Config config) {
-    // It does not depend on the schedule, whose table may not be at hand.
-    config.parallel = {config.parallel.tensor, config.parallel.sequence, config.parallel.pipeline};
-    return resolve_layout(job.model, config, job.ranks, target).micro_batch;
-  };
-  const int micro_batch = micro_batch_of(job.config);
+  const int micro_batch = micro_batch_of(job, target);
   std::vector<Candidate> candidates = list_candidates(job, cluster, target, fits);
   std::vector<std::vector<const Settings*>> rings;
   for (const Candidate& candidate : candidates) {
@@ -95,7 +112,7 @@ std::optional<Overrides> nearest_fit(const Job& job, const Cluster& cluster, con
       if (!trial.step_seconds) continue;
       if (!job.config.train.micro_batch) {
         changed.config.train.micro_batch.reset();
-        if (micro_batch_of(changed.config) != settings->micro_batch) {
+        if (micro_batch_of(changed, target) != settings->micro_batch) {
           changed.config.train.micro_batch = settings->micro_batch;
         }
       }
@@ -113,7 +130,7 @@ std::vector<Found> search(const Job& job, const Cluster& cluster, int count) {
   std::map<std::tuple<int, int, std::string_view>, Family> families;
   std::vector<const Family*> ranking;
   std::int64_t effort = 0;
-  for (const auto& [settings, estimate] : list_candidates(job, cluster, target, fits)) {
+  for (const auto& [settings, estimate] : order_candidates(job, cluster, target, fits)) {
     Family& family = families[{settings.tensor, settings.pipeline, settings.schedule}];
     const double to_beat = ranking.size() < count
                                ? family.seconds

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from harness import ROOT, tiny, write_config
-from sennit import Trainer, _core
+from sennit import Refusal, Trainer, _core
 from sennit.planner import calibrate
 from sennit.planner.fitting import Sample, fit_speed
 from sennit.planner.plan import predict
@@ -76,6 +76,48 @@ def test_a_layout_that_is_too_large_is_reported_with_one_that_fits(sennit):
     assert json.loads(sennit(*words, *large["nearest_fit"]))["fits"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ({"checkpoint.memory": {"every": 1}, "checkpoint.every": 9}, "drop checkpoint.memory"),
+        ({"train.global_batch": 8192, "train.micro_batch": 1}, "offload.host_memory is"),
+    ],
+)
+def test_a_plan_counts_what_a_run_needs_beside_its_arenas(settings, remedy):
+    Path("laptop.yaml").write_text(LAPTOP)
+    capped = {"model.hidden": 1024, "model.ffn": 2048, "offload.host_memory": "1GiB"}
+    assert predict(tiny(capped), 1, "laptop.yaml")["fits"]
+    plan = predict(tiny(capped, settings), 1, "laptop.yaml")
+    assert not plan["fits"]
+    assert plan["memory"]["device"] > plan["room"]["device"]
+    with pytest.raises(Refusal, match=remedy):
+        Trainer(tiny(capped, settings))
+
+
+def test_offload_on_a_gpu(sennit):
+    def plan(*more):
+        return json.loads(sennit(*words, *more))
+
+    words = ["plan", f"{ROOT}/configs/llama3-8b.yaml", "--ranks", "1", "--cluster", "dgx-h100"]
+    words += ["--json", "parallel.shard_group=null", "train.global_batch=8", "offload.dir=swap"]
+    words += ["offload.optimizer=cpu", "train.recompute=full"]
+    own = plan()
+    assert own["fits"]
+    assert plan("--search")["step_seconds"] <= own["step_seconds"]
+    # Gradients spill for want of the host's memory, and not of the GPU's.
+    crowded = plan("train.micro_batch=8", "train.recompute=none")
+    assert (crowded["fits"], crowded["memory"]["nvme"]) == (False, 0)
+    assert plan("offload.host_memory=110GiB")["memory_by_category"]["nvme"]["gradients"] > 0
+
+
+def test_utilisation_leaves_out_what_frozen_weights_spare(plan):
+    def flops(*words):
+        found = plan("--ranks", "1", *words)
+        return found["model_flops_utilization"] * found["step_seconds"]
+
+    assert 0.6 < flops("model.freeze=['blocks.*']") / flops() < 0.8
+
+
 def test_the_overrides_of_a_search_give_its_rows(plan, sennit):
     found = plan("--ranks", "4", "--search", "parallel.tensor=3")
     assert found["step_seconds"] == min(row["step_seconds"] for row in found["search"])
@@ -110,6 +152,7 @@ def test_a_trace_shows_each_kernel_of_each_stage(plan):
         ("--cluster dgx-b200", "one of dgx-a100, dgx-h100, dgx-h200"),
         ("--cluster run.yaml", "cluster.device is required"),
         ("--cluster dgx-h100 parallel.pipeline=3", "has to divide the number of ranks"),
+        ("--cluster dgx-h100 model.freeze=['*']", "nothing to train"),
         ("--cluster dgx-h100 --search --trace t.json", "drop --search"),
         ("--cluster dgx-h100 --trace absent/t.json", "cannot write absent/t.json"),
         ("--cluster dgx-h100 train.global_batch=4e6 train.micro_batch=1", "too many to plan"),
@@ -150,7 +193,7 @@ def test_calibrate_writes_a_cluster_file(sennit, monkeypatch):
     monkeypatch.setattr(_core, "host_gpus", lambda: 0)
     assert "absent" in sennit("calibrate", "-o", "absent/here.yaml", status=2)
     assert "absent" in sennit("calibrate", "-o", "here.yaml", "--nvme", "absent", status=2)
-    sennit("calibrate", "-o", "here.yaml")
+    sennit("calibrate", "-o", "here.yaml", "--nvme", ".", "..")
     for precision in ("fp32", "bf16"):
         found = predict(tiny({"run.precision": precision}), 1, "here.yaml")
         assert found["fits"]
