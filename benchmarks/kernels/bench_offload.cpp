@@ -69,7 +69,7 @@ double adam(Device& device, std::int64_t count) {
 
 double stream(Device& device, bool writes, std::int64_t bytes,
               const std::vector<std::string>& directories) {
-  const Swap swap(directories, bytes);
+  Swap swap(directories, bytes);
   Swap::Port port(swap);
   const Memory memory = noise(device, kTileBytes / 4);
   const auto pass = [&](bool writing) {

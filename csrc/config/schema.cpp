@@ -187,7 +187,7 @@ std::vector<Field<ParallelConfig>> parallel_keys() {
       key("shard_group", &C::shard_group, Optional{kCount},
           "Shard over this many ranks, and replicate across the groups."),
       key("window", &C::window, Optional{Size{}, "auto"},
-          "Memory for gathered weights, under ZeRO 2 and 3."),
+          "Memory for weights that are gathered or fetched. Gradients get as many elements."),
   };
 }
 

@@ -29,12 +29,7 @@ void preallocate(int descriptor, std::int64_t bytes, const std::string& path) {
 }  // namespace
 
 Swap::Swap(const std::vector<std::string>& directories, std::int64_t bytes) {
-  try {
-    make_uring_queue();
-  } catch (const FileError& error) {
-    has_uring_ = false;
-    method_ = fmt::format("threads with direct I/O ({})", error.what());
-  }
+  make_queue();  // settles the method
   for (const std::string& directory : directories) {
     make_directories(directory);
     File& file = files_.emplace_back(File::create_unnamed(directory));
@@ -45,18 +40,26 @@ Swap::Swap(const std::vector<std::string>& directories, std::int64_t bytes) {
     method_ = fmt::format("threads with ordinary I/O ({} has no direct I/O)", directory);
   }
   for (const std::string& directory : directories) {
-    if (volume_of(directory).is_memory) method_ += fmt::format("; warning: {} is RAM", directory);
+    if (volume_of(directory).is_memory) warnings_ += fmt::format("; warning: {} is RAM", directory);
   }
+}
+
+std::unique_ptr<IoQueue> Swap::make_queue() {
+  try {
+    if (has_uring_) return make_uring_queue();
+  } catch (const FileError& error) {
+    has_uring_ = false;
+    method_ = fmt::format("threads with direct I/O ({})", error.what());
+  }
+  return make_thread_queue();
 }
 
 std::int64_t Swap::file_bytes(std::int64_t bytes, std::int64_t directories) {
   return ceil_div(bytes, kStripeBytes * directories) * kStripeBytes;
 }
 
-Swap::Port::Port(const Swap& swap)
-    : swap_(swap),
-      queue_(swap.has_uring_ ? make_uring_queue() : make_thread_queue()),
-      bounce_(buffer_.take(kBounceBytes)) {}
+Swap::Port::Port(Swap& swap)
+    : swap_(swap), queue_(swap.make_queue()), bounce_(buffer_.take(kBounceBytes)) {}
 
 void Swap::Port::write(std::int64_t offset, Bytes bytes) {
   transfer(true, offset, {const_cast<std::byte*>(bytes.data()), bytes.size()});

@@ -22,13 +22,13 @@ class Swap {
   /// What it takes of each of so many directories.
   static std::int64_t file_bytes(std::int64_t bytes, std::int64_t directories);
   /// How it does its I/O, and why if that is not the best way.
-  const std::string& method() const { return method_; }
+  std::string method() const { return method_ + warnings_; }
 
   /// One thread's way in. Whole pages, to or from aligned memory, move without a copy. Ports that
   /// are in use together must not write to one page. The swap outlives it.
   class Port {
    public:
-    explicit Port(const Swap& swap);
+    explicit Port(Swap& swap);
 
     /// Transfer every byte, or throw. Neither allocates.
     void read(std::int64_t offset, std::span<std::byte> bytes) { transfer(false, offset, bytes); }
@@ -46,9 +46,12 @@ class Swap {
   };
 
  private:
+  /// The kernel may allow some rings and then no more.
+  std::unique_ptr<IoQueue> make_queue();
+
   std::vector<File> files_;
   bool has_uring_ = true;
-  std::string method_ = "io_uring with direct I/O";
+  std::string method_ = "io_uring with direct I/O", warnings_;
 };
 
 /// The file system in which a directory lies, or would.

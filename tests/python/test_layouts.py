@@ -130,7 +130,8 @@ class Layout:
             "parallel.window": dice.choice([None, "18KB", "18KB", "1MB"]),
             "debug.shuffle_order": None if index % 4 == 3 else index,
         }
-        self.offload = draw_offload(dice) if dice.random() < 0.4 else {}
+        is_rare = zero == 3 and self.data > 1 and self.pipeline > 1
+        self.offload = draw_offload(dice) if dice.random() < 0.4 or is_rare else {}
 
     def __getitem__(self, key):
         return (self.settings | self.offload).get(key)

@@ -68,7 +68,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     add = command("calibrate", commands.calibrate, "measure this machine or job for sennit plan")
     add("-o", dest="output", type=Path, required=True, metavar="FILE", help="the cluster file")
-    add("--nvme", default=".", metavar="DIR", help="on the drive that offload would use (.)")
+    add("--nvme", nargs="+", default=["."], metavar="DIR", help="as offload.dir would be (.)")
 
     add = command("report", commands.report, "write one HTML page of curves, memory and timelines")
     add("runs", nargs="+", metavar="DIR", help="a run directory")

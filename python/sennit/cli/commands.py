@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -74,10 +75,15 @@ def plan(arguments: Namespace) -> None:
     config = load_for_planning(arguments.config, arguments.overrides)
     if arguments.search and arguments.trace:
         raise _core.Refusal("--trace is of one layout; drop --search, and give that layout's keys")
-    if arguments.search:
-        result = search(config, arguments.ranks, arguments.cluster)
-    else:
-        result = predict(config, arguments.ranks, arguments.cluster, bool(arguments.trace))
+    # Python would not see Ctrl-C until the core returns, and a plan has nothing to save.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        if arguments.search:
+            result = search(config, arguments.ranks, arguments.cluster)
+        else:
+            result = predict(config, arguments.ranks, arguments.cluster, bool(arguments.trace))
+    finally:
+        signal.signal(signal.SIGINT, handler)
     if launch.under_launcher() and _core.rank() != 0:
         return
     if arguments.trace:

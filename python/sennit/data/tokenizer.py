@@ -78,9 +78,9 @@ class _Bytes(Tokenizer):
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         # No UTF-8 has the byte 255, so a token beyond the vocabulary shows as U+FFFD.
-        return bytes(min(i, 255) for i in ids if special or i != self.eos_id).decode(
-            errors="replace"
-        )
+        end = b"<end>" if special else b""
+        pieces = (end if i == self.eos_id else bytes([min(i, 255)]) for i in ids)
+        return b"".join(pieces).decode(errors="replace")
 
     def files(self) -> dict[str, bytes]:
         return {}

@@ -1,16 +1,11 @@
 """`sennit calibrate`: this machine, or this job, as a cluster file."""
 
-import contextlib
-import fcntl
 import json
 import math
-import mmap
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +15,7 @@ from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.config import Config, load_config
 from sennit.job import together
+from sennit.planner.drives import measure_drives
 from sennit.planner.fitting import Entry, Sample, fit_link, fit_speed, rate
 
 _MIB = 1 << 20
@@ -56,12 +52,13 @@ class _Request:
     quick: bool = False
 
 
-def calibrate(drive: str) -> str:
+def calibrate(drives: Sequence[str]) -> str:
     """The text of a cluster file. Under a launcher, every rank calls this."""
     request = _Request(_device("auto"), ["fp32", "bf16"])
-    nvme = together(lambda: _measure_drive(drive, _DRIVE_BYTES) if _core.rank() == 0 else None)
+    nvme = together(lambda: measure_drives(drives, _DRIVE_BYTES) if _core.rank() == 0 else None)
     cluster, description = _measure(request, _job_sizes(request.device))
-    return f"# {description}\n" + _to_yaml(cluster | {"nvme": nvme})
+    heading = f"# {description}\n# nvme was measured in {json.dumps(drives)}\n"
+    return heading + _to_yaml(cluster | {"nvme": nvme})
 
 
 def measure_quickly(config: Config, ranks: int) -> str:
@@ -76,9 +73,9 @@ def measure_quickly(config: Config, ranks: int) -> str:
     sizes = [1, 2] if device == "cpu" and most == 1 < ranks else [max(1, min(ranks, most))]
     cluster, _ = _measure(request, sizes)
     if drives := config["offload.dir"]:
-        path = Path(drives if isinstance(drives, str) else drives[0]).absolute()
-        existing = next(folder for folder in (path, *path.parents) if folder.exists())
-        cluster["nvme"] = _measure_drive(str(existing), _DRIVE_BYTES // 8)
+        paths = [Path(d).absolute() for d in ([drives] if isinstance(drives, str) else drives)]
+        existing = [str(next(filter(Path.exists, (path, *path.parents)))) for path in paths]
+        cluster["nvme"] = measure_drives(existing, _DRIVE_BYTES // 8)
     return _to_yaml(cluster)
 
 
@@ -218,28 +215,6 @@ def _measure_link(
     )
     link = fit_link([sharers * size * (1 - 1 / len(team)) for size in sizes], gathers, sums)
     return link | {"latency_us": round(link["latency_us"] / math.ceil(math.log2(len(team))), 1)}
-
-
-def _measure_drive(folder: str, size: int) -> Entry:
-    """By direct I/O, as swap files have it, where the file system allows that."""
-    try:
-        free = shutil.disk_usage(folder).free
-        with (
-            tempfile.TemporaryFile(dir=folder, buffering=0) as file,
-            mmap.mmap(-1, 8 * _MIB) as tile,
-        ):
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-            tile.write(os.urandom(len(tile)))
-            offsets = range(0, max(1, min(size, free // 4)), len(tile))
-            rates = {}
-            for name, move in (("write", os.pwritev), ("read", os.preadv)):
-                started = time.perf_counter()
-                moved = sum(move(file.fileno(), [tile], offset) for offset in offsets)
-                rates[name] = rate(moved / (time.perf_counter() - started))
-    except OSError as error:
-        raise Refusal(f"cannot measure the drive of {folder}: {error.strerror}") from None
-    return {"capacity": f"{max(1, free // _MIB)}MiB"} | rates
 
 
 def _to_yaml(value: Any, indent: str = "") -> str:

@@ -53,7 +53,7 @@ TEST_CASE("a swap keeps any bytes at any offset, by each method and over any dri
   const testing::Scratch scratch;
   std::vector directories{scratch / "a/b", scratch / "c", scratch / "c"};
   directories.resize(GENERATE(1, 3));
-  const Swap swap = open_swap(directories, refused);
+  Swap swap = open_swap(directories, refused);
   if (refused == SYS_io_uring_setup) CHECK_THAT(swap.method(), mentions("threads with"));
   if (refused == SYS_fcntl) CHECK_THAT(swap.method(), mentions("threads with ordinary I/O"));
   CHECK(list_directory(scratch / "a/b").empty());
@@ -88,7 +88,7 @@ TEST_CASE("a swap keeps any bytes at any offset, by each method and over any dri
 
 TEST_CASE("a swap finishes short writes, and names its directory when it cannot") {
   const testing::Scratch scratch;
-  const Swap swap = open_swap({scratch.path()}, GENERATE(-1, SYS_fcntl));
+  Swap swap = open_swap({scratch.path()}, GENERATE(-1, SYS_fcntl));
   Swap::Port port(swap);
   PageBuffer written, read;
   const std::span<std::byte> bytes = written.take(2 * kMiB), back = read.take(2 * kMiB);
