@@ -1,12 +1,13 @@
-"""Prints how many parameters a second DeepSpeed's CPU Adam updates, of so many."""
+"""For each line read, DeepSpeed's CPU Adam updates so many parameters, and prints its rate."""
 
 import os
-import statistics
 import sys
 import time
 
 
 def main(count: int) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # DeepSpeed and its compiler talk too
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import torch
     from deepspeed.ops.adam import DeepSpeedCPUAdam
@@ -15,12 +16,10 @@ def main(count: int) -> None:
     parameter.grad = torch.rand(count)
     adam = DeepSpeedCPUAdam([parameter], weight_decay=0.1)
     adam.step()  # allocates the moments
-    rates = []
-    for _ in range(5):
+    for _ in sys.stdin:
         began = time.perf_counter()
         adam.step()
-        rates.append(count / (time.perf_counter() - began))
-    print(statistics.median(rates))
+        print(count / (time.perf_counter() - began), file=answers, flush=True)
 
 
 if __name__ == "__main__":

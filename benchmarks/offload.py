@@ -8,7 +8,9 @@ import json
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,14 +58,30 @@ def on_nvme(directory: str) -> list[str]:
     return ["offload.optimizer=nvme", "offload.parameters=nvme", f"offload.dir={directory}"]
 
 
+@contextmanager
+def passes_of(*command: object) -> Iterator[Callable[[], float]]:
+    """Starts a program that answers each line with a pass, and gives the way to ask for one."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, command)), text=True, **pipes) as job:
+
+        def ask() -> float:
+            print(file=job.stdin, flush=True)
+            rate = float(job.stdout.readline())
+            time.sleep(0.25)  # until its threads stop spinning
+            return rate
+
+        ask()
+        yield ask
+
+
 def adam(arguments: argparse.Namespace) -> None:
-    compare(
-        "AdamW beside DeepSpeed's, billion parameters/s",
-        1e9,
-        lambda: last_number(BENCH, "adam", PARAMETERS),
-        lambda: last_number(arguments.python, HERE / "deepspeed_peer.py", PARAMETERS),
-        arguments.rounds,
-    )
+    """Memory's speed can change by the second, so the two take turns pass by pass."""
+    with (
+        passes_of(BENCH, "adam", PARAMETERS) as ours,
+        passes_of(arguments.python, HERE / "deepspeed_peer.py", PARAMETERS) as theirs,
+    ):
+        title = "AdamW beside DeepSpeed's, billion parameters/s"
+        compare(title, 1e9, ours, theirs, 15 * arguments.rounds)
 
 
 def drive(arguments: argparse.Namespace) -> None:

@@ -66,7 +66,7 @@ def measure(
         seconds = time.perf_counter() - started
         if job.returncode:
             sys.exit(f"the run failed:\n{(folder / 'output').read_text()}")
-        arena = json.loads((folder / "run" / "job.json").read_text())["memory"]["device"]
+        arena = json.loads((folder / "run" / "run.json").read_text())["memory"]["device"]
         lines = list(map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()))
     rate, stall = (
         statistics.median(line[key] for line in lines[WARM_UP_STEPS:])

@@ -1,9 +1,10 @@
-// The two engines of offload, for benchmarks/offload.py. Each prints its median rate a second.
+// The two engines of offload, for benchmarks/offload.py. Each prints its rate a second.
 //
-//   bench_offload adam PARAMETERS
-//   bench_offload read|write BYTES DIRECTORY...
+//   bench_offload adam PARAMETERS                   a pass for each line that it reads
+//   bench_offload read|write BYTES DIRECTORY...     three passes
 #include <algorithm>
 #include <chrono>
+#include <iostream>
 #include <string>
 
 #include "core/random.h"
@@ -16,17 +17,12 @@ namespace {
 /// As in a run whose memory has no cap.
 constexpr std::int64_t kTileBytes = 16 * kMiB;
 
-double median_rate(std::int64_t amount, int rounds, const std::function<void()>& work) {
-  work();
-  std::vector<double> rates;
-  for (int round = 0; round < rounds; ++round) {
-    const auto began = std::chrono::steady_clock::now();
-    work();
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-    rates.push_back(static_cast<double>(amount) / took.count());
-  }
-  std::ranges::sort(rates);
-  return rates[rates.size() / 2];
+/// A second, of one pass.
+double rate_of(std::int64_t amount, const std::function<void()>& pass) {
+  const auto began = std::chrono::steady_clock::now();
+  pass();
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+  return static_cast<double>(amount) / took.count();
 }
 
 Memory noise(Device& device, std::int64_t count) {
@@ -38,7 +34,7 @@ Memory noise(Device& device, std::int64_t count) {
   return memory;
 }
 
-double adam(Device& device, std::int64_t count) {
+void adam(Device& device, std::int64_t count) {
   std::vector<Memory> state(4);
   for (Memory& memory : state) memory = noise(device, count);
   std::array rates{1e-3F, 0.5F, 0.5F};
@@ -61,14 +57,15 @@ double adam(Device& device, std::int64_t count) {
           {"clip", 1}}}));
   }
   const auto stream = device.make_stream();
-  return median_rate(count, 5, [&] {
+  const auto pass = [&] {
     for (const auto& tile : tiles) tile->enqueue(*stream);
     stream->synchronize();
-  });
+  };
+  for (std::string line; std::getline(std::cin, line);) std::cout << rate_of(count, pass) << '\n';
 }
 
-double stream(Device& device, bool writes, std::int64_t bytes,
-              const std::vector<std::string>& directories) {
+void stream(Device& device, bool writes, std::int64_t bytes,
+            const std::vector<std::string>& directories) {
   Swap swap(directories, bytes);
   Swap::Port port(swap);
   const Memory memory = noise(device, kTileBytes / 4);
@@ -79,10 +76,13 @@ double stream(Device& device, bool writes, std::int64_t bytes,
     }
   };
   pass(true);  // what was never written is read without the drive
-  return median_rate(bytes, 3, [&] { pass(writes); });
+  constexpr int kPasses = 3;
+  std::cout << rate_of(kPasses * bytes, [&] {
+    for (int i = 0; i < kPasses; ++i) pass(writes);
+  }) << '\n';
 }
 
-double run(const std::vector<std::string>& words) {
+void run(const std::vector<std::string>& words) {
   const auto device = cpu::make_device({});
   if (words.size() == 2 && words[0] == "adam") return adam(*device, std::stoll(words[1]));
   if (words.size() < 3 || (words[0] != "read" && words[0] != "write")) {
@@ -90,15 +90,14 @@ double run(const std::vector<std::string>& words) {
         "usage: bench_offload adam PARAMETERS | read BYTES DIRECTORY... | write BYTES "
         "DIRECTORY...");
   }
-  return stream(*device, words[0] == "write", std::stoll(words[1]),
-                {words.begin() + 2, words.end()});
+  stream(*device, words[0] == "write", std::stoll(words[1]), {words.begin() + 2, words.end()});
 }
 
 }  // namespace
 }  // namespace sennit
 
 int main(int argc, char** argv) try {
-  fmt::print("{}\n", sennit::run({argv + 1, argv + argc}));
+  sennit::run({argv + 1, argv + argc});
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 2;
