@@ -2,6 +2,7 @@
 # make test       runs the C++ tests and the Python tests
 # make test-interop  holds published models and our exports to transformers and PEFT
 # make demo       trains a small model on Python's own source, and prints a sample
+# make bench      reruns every benchmark of docs/performance.md, on an idle machine
 # make lint       checks the code; `make format` mends what it can
 # make fuzz       fuzzes each parser for FUZZ_SECONDS, with Clang and its sanitizers
 # make reference  rewrites the table of keys in docs/configuration.md
@@ -14,9 +15,13 @@ CMAKE_ARGS ?=
 # The version of Python on the machine that `make gpu-check` will run on.
 GPU_PYTHON ?= 3.12
 GPU_CHECK_ARGS ?=
-# For `make test-interop`: a Python with PyTorch, transformers and PEFT, and some English prose.
+# A Python with PyTorch: with transformers and PEFT for test-interop, and DeepSpeed for bench.
 PEER_PYTHON ?= $(PYTHON)
+# Some English prose.
 INTEROP_TEXT ?= LICENSE
+# A folder with 35 GB free on the drive to be measured, and a table for benchmarks/published_runs.py.
+BENCH_DIR ?= build
+PUBLISHED_RUNS ?=
 FUZZ_SECONDS ?= 600
 # Names of files in tests/fuzz. None is all.
 FUZZ_TARGETS ?=
@@ -39,7 +44,7 @@ STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("s
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: all core configure-tests test test-interop fuzz demo lint format reference
+.PHONY: all core configure-tests test test-interop bench fuzz demo lint format reference
 .PHONY: gpu-bundle gpu-check clean checkers
 .NOTPARALLEL:
 
@@ -74,6 +79,20 @@ test: all configure-tests
 test-interop: core
 	$(BIN)/pytest tests/interop -o pythonpath=tests/python -rsP --peer="$(PEER_PYTHON)" \
 	  --text="$(INTEROP_TEXT)"
+
+bench: BENCH = $(BIN)/python benchmarks
+bench: core configure-tests
+	cmake --build build -j $(JOBS) --target bench_offload
+	$(BENCH)/versus_pytorch.py "$(PEER_PYTHON)"
+	$(BENCH)/step_profile.py
+	$(BENCH)/step_profile.py --precision bf16
+	$(BENCH)/scaling.py
+	$(BENCH)/slow_link.py
+	$(BENCH)/checkpoints.py "$(PEER_PYTHON)"
+	$(BENCH)/offload.py "$(PEER_PYTHON)" "$(BENCH_DIR)"
+	$(BENCH)/planned_versus_measured.py
+	$(BENCH)/planning_speed.py
+	$(if $(PUBLISHED_RUNS),$(BENCH)/published_runs.py "$(PUBLISHED_RUNS)",@echo "no PUBLISHED_RUNS to plan")
 
 demo: $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so.1),all,core)
 	$(BIN)/sennit prepare "$(STDLIB)/*.py" -o data/demo/train

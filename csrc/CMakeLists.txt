@@ -25,7 +25,7 @@ sennit_library(data USES storage)
 sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json Threads::Threads)
 sennit_library(runtime ALSO backend execution saving supervision reporting training
   USES planner data checkpoint
-  LINKS nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  LINKS nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 add_subdirectory(device/cpu)
 if(CUDALibraries_FOUND)
