@@ -9,6 +9,7 @@
 #include "planner/pipeline.h"
 #include "planner/target.h"
 #include "program/spill.h"
+#include "program/usage.h"
 
 namespace sennit::planner {
 namespace {
@@ -31,29 +32,6 @@ void check_size(const Model& model, const Layout& layout) {
   if (const std::int64_t own = model.parameter_count() / sharers; own > kMostParameters) {
     refuse("each rank would update {} parameters, which is too many to plan; raise --ranks", own);
   }
-}
-
-Arena describe_arena(const Program& program, Tier tier) {
-  Arena arena{program.rank, program.arena_bytes[static_cast<int>(tier)]};
-  if (tier == Tier::device) arena.by_role[Role::window] = program.window_bytes;
-  std::map<int, std::int64_t> places;
-  Role passing = Role::fixture;  // of the buffers that share the rest, which is else just alignment
-  for (const Buffer& buffer : program.buffers) {
-    if (buffer.tier != tier) continue;
-    if (buffer.is_state()) {
-      arena.by_role[buffer.role] += buffer.bytes;
-    } else if (buffer.place >= 0) {
-      places[buffer.place] = std::max(places[buffer.place], buffer.bytes);
-    } else if (passing != Role::activations) {
-      passing = buffer.role;
-    }
-  }
-  for (const auto& [place, bytes] : places) arena.by_role[Role::staging] += bytes;
-  std::int64_t rest = arena.bytes;
-  for (const auto& [role, bytes] : arena.by_role) rest -= bytes;
-  arena.by_role[passing] += rest;
-  std::erase_if(arena.by_role, [](const auto& entry) { return entry.second == 0; });
-  return arena;
 }
 
 /// Of one sequence, with nothing recomputed.
@@ -173,7 +151,8 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
     beside_arenas = std::max(beside_arenas, demand.beside_arenas());
     for (int tier = 0; tier < kTiers; ++tier) {
       if (outline.arena_bytes[tier] <= prediction.arenas[tier].bytes) continue;
-      prediction.arenas[tier] = describe_arena(outline, static_cast<Tier>(tier));
+      prediction.arenas[tier] = {outline.arena_bytes[tier],
+                                 usage_of(outline, static_cast<Tier>(tier))};
     }
     pipeline.add(std::move(outline));
   }

@@ -32,7 +32,6 @@ Fits fits_on(const Cluster& cluster, const Job& job);
 
 /// One tier's arena, on the rank where it is largest.
 struct Arena {
-  int rank = 0;
   std::int64_t bytes = 0;
   std::map<Role, std::int64_t> by_role;
 };

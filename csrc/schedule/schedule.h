@@ -39,6 +39,8 @@ inline constexpr int kMostForwardActions = 1 << 24;
 /// A built-in schedule, for any number of micro-batches. Refuses a size that it does not have.
 Schedule make_schedule(std::string_view name, ScheduleSize size);
 
+inline constexpr std::int64_t kMostTableBytes = 64 << 20;
+
 /// The user's table, checked. `file` is for messages, which name the line and the entry.
 Schedule parse_schedule(std::string_view csv, std::string_view file, ScheduleSize size);
 

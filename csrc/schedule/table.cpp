@@ -10,7 +10,6 @@
 namespace sennit {
 namespace {
 
-constexpr std::size_t kMostBytes = std::size_t{64} << 20;
 constexpr std::string_view kSeparators = ",;\t", kPadding = " \"'";
 
 struct Entry {
@@ -206,9 +205,9 @@ void check_progress(const std::vector<Row>& rows, const Schedule& schedule, std:
 
 Schedule parse_schedule(std::string_view csv, std::string_view file, ScheduleSize size) {
   expect(size.ranks > 0 && size.micro_batches > 0, "a schedule's sizes are positive");
-  if (csv.size() > kMostBytes) {
+  if (csv.size() > kMostTableBytes) {
     refuse("{} is larger than a table may be ({} MiB); check the path in parallel.schedule", file,
-           kMostBytes >> 20);
+           kMostTableBytes >> 20);
   }
   const std::vector<Row> rows = read_rows(plain_text(csv), file);
   check_extent(rows, file, size);

@@ -17,8 +17,7 @@ namespace {
 std::string read_table(const std::string& schedule) {
   if (!is_table_file(schedule)) return {};
   const File file = File::open_input(schedule, "check parallel.schedule");
-  if (file.size() > 256 * kMiB) refuse("{} is too large to be a schedule table", schedule);
-  return file.read_text(0, file.size());
+  return file.read_text(0, std::min(file.size(), kMostTableBytes + 1));  // enough to be refused
 }
 
 void verify(const Compiler& compiler, const Program& program) {

@@ -68,7 +68,7 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
         raise Refusal(f"--ranks is {ranks}, and the most that can be planned is {_MOST_RANKS}")
     blueprint = make_blueprint(config, None, weights=False)
     schedule = config["parallel.schedule"]
-    table = _read(Path(schedule), 256, "parallel.schedule") if schedule.endswith(".csv") else b""
+    table = _read(Path(schedule), 64, "parallel.schedule") if schedule.endswith(".csv") else b""
     if name is None:
         from sennit.planner.calibrate import measure_quickly
 
