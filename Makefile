@@ -4,6 +4,7 @@
 # make demo       trains a small model on Python's own source, and prints a sample
 # make bench      reruns every benchmark of docs/performance.md, on an idle machine
 # make lint       checks the code; `make format` mends what it can
+# make sanitize   runs the C++ tests under ASan and UBSan, and the threaded ones under TSan
 # make fuzz       fuzzes each parser for FUZZ_SECONDS, with Clang and its sanitizers
 # make reference  rewrites the table of keys in docs/configuration.md
 # make gpu-check  tests and times real GPUs, with no network, from what `make gpu-bundle` packs
@@ -44,7 +45,7 @@ STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("s
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: all core configure-tests test test-interop bench fuzz demo lint format reference
+.PHONY: all core configure-tests test test-interop bench sanitize fuzz demo lint format reference
 .PHONY: gpu-bundle gpu-check clean checkers
 .NOTPARALLEL:
 
@@ -116,8 +117,21 @@ format: checkers
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+# Clang's OpenMP, unlike GCC's, tells TSan of its barriers. Open MPI and oneDNN are not instrumented.
+SANITIZED = -S . -G Ninja --log-level=WARNING -DSENNIT_TESTS=ON -DSENNIT_PYTHON=OFF -DSENNIT_CUDA=OFF
+THREADED = planner device comm storage checkpoint runtime
+sanitize: .venv/.installed
+	third_party/install.sh --clang
+	cmake $(SANITIZED) -B build/address -DSENNIT_SANITIZE=address,undefined
+	cmake --build build/address -j $(JOBS)
+	ctest --test-dir build/address --output-on-failure -j $(JOBS)
+	CC=clang CXX=clang++ cmake $(SANITIZED) -B build/thread -DSENNIT_SANITIZE=thread
+	cmake --build build/thread -j $(JOBS) --target $(THREADED:%=test_%)
+	TSAN_OPTIONS=ignore_noninstrumented_modules=1 ctest --test-dir build/thread --output-on-failure \
+	  -j $(JOBS) -R "$$(echo $(THREADED) | tr ' ' '|')"
+
 fuzz: .venv/.installed
-	third_party/install.sh --fuzz
+	third_party/install.sh --clang
 	CC=clang CXX=clang++ cmake -S tests/fuzz -B build/fuzz -G Ninja --log-level=WARNING
 	cmake --build build/fuzz -j $(JOBS)
 	$(BIN)/python tests/fuzz/run.py build/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
