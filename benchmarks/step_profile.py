@@ -5,8 +5,8 @@ to the fastest stream through that model's memory. One that runs from the caches
 """
 
 import argparse
-import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from sennit import _core
 from sennit.blueprint import make_blueprint
 
 LARGE = Workload(True, 1, 2048, 16, 16, 4096, 2048, seq=512, batch=4)
-ROUNDS = 5
+PASSES = 4
 SMALLEST_SHARE = 0.005
 
 
@@ -29,18 +29,26 @@ class Cost:
     seconds: float = 0
 
 
-def launches(w: Workload, precision: str) -> list[tuple[str, Cost]]:
+Launches = list[tuple[str, Cost]]
+
+
+def time_step(w: Workload, precision: str) -> Launches:
     sections = config_of(w, Path(), steps=1)
     settings = {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
     config = sennit.load_config(None, settings | {"run.precision": precision})
     model = make_blueprint(config, None).model
-    timed = _core.Calibrator(config._core).time_kernels(model, config._core, ROUNDS)
-    return [(name, Cost(flops, size, statistics.median(s))) for name, flops, size, _, s in timed]
+    timed = _core.Calibrator(config._core).time_kernels(model, config._core, 2)
+    return [(name, Cost(flops, size, min(s))) for name, flops, size, _, s in timed]
 
 
-def limits(precision: str) -> tuple[float, float]:
+def at_best(passes: Sequence[Launches]) -> Launches:
+    """Whatever else runs on the machine can only slow a launch down."""
+    return [min(each, key=lambda launch: launch[1].seconds) for each in zip(*passes, strict=True)]
+
+
+def limits(launches: Launches) -> tuple[float, float]:
     """FLOPs and bytes a second."""
-    costs = [cost for _, cost in launches(LARGE, precision)]
+    costs = [cost for _, cost in launches]
     largest = max(cost.size for cost in costs if not cost.flops)
     return (
         max(cost.flops / cost.seconds for cost in costs),
@@ -48,11 +56,11 @@ def limits(precision: str) -> tuple[float, float]:
     )
 
 
-def profile(w: Workload, precision: str, peak: float, bandwidth: float) -> dict[str, str]:
+def profile(w: Workload, launches: Launches, peak: float, bandwidth: float) -> dict[str, str]:
     """A cell for each kernel, and for the whole step."""
     spent: dict[str, float] = defaultdict(float)
     least: dict[str, float] = defaultdict(float)
-    for name, cost in launches(w, precision):
+    for name, cost in launches:
         spent[name] += cost.seconds
         least[name] += cost.flops / peak if cost.flops else cost.size / bandwidth
     step = sum(spent.values())
@@ -69,9 +77,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     precision = parser.parse_args().precision
-    peak, bandwidth = limits(precision)
+    workloads = [LARGE, *WORKLOADS.values()]
+    passes = [[time_step(w, precision) for w in workloads] for _ in range(PASSES)]
+    best = dict(zip(workloads, map(at_best, zip(*passes, strict=True)), strict=True))
+    peak, bandwidth = limits(best[LARGE])
     print(f"The limits are {peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.\n")
-    columns = [profile(w, precision, peak, bandwidth) for w in WORKLOADS.values()]
+    columns = [profile(w, best[w], peak, bandwidth) for w in WORKLOADS.values()]
     print_header("kernel", *WORKLOADS)
     for row in dict.fromkeys(row for column in columns for row in column):
         print_row(row, *(column.get(row, "") for column in columns))
