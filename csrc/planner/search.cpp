@@ -83,7 +83,7 @@ std::vector<Candidate> order_candidates(const Job& job, const Cluster& cluster,
   std::vector<Candidate> candidates = list_candidates(job, cluster, target, fits);
   try {
     const int micro_batch = micro_batch_of(job, target);
-    std::ranges::stable_partition(candidates, [&](const Candidate& candidate) {
+    std::stable_partition(candidates.begin(), candidates.end(), [&](const Candidate& candidate) {
       return distance(job, micro_batch, candidate.settings) == 0;
     });
   } catch (const Refusal&) {

@@ -5,6 +5,11 @@ target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_main PUBLIC sennit_core Catch2::Catch2 Eigen3::Eigen)
 # Catch2's macros are slow to optimise; the code under test is optimised in its own library.
 target_compile_options(test_main PUBLIC -O0)
+if(SENNIT_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # The sanitizer's `new` displaces those with which tests count allocations.
+  target_link_options(test_main PUBLIC LINKER:--allow-multiple-definition)
+  set(runtime_cases "~[allocations]")
+endif()
 
 # One program for each folder, which tests the library of the same name.
 foreach(name core config graph schedule program planner device comm storage data checkpoint runtime)
@@ -12,7 +17,7 @@ foreach(name core config graph schedule program planner device comm storage data
   if(sources)
     add_executable(test_${name} ${sources})
     target_link_libraries(test_${name} PRIVATE test_main sennit_${name})
-    add_test(NAME ${name} COMMAND test_${name})
+    add_test(NAME ${name} COMMAND test_${name} ${${name}_cases})
     include(${name}/extra.cmake OPTIONAL)
   endif()
 endforeach()

@@ -63,6 +63,7 @@ void Team::lead() const {
   led = threads_;
   omp_set_dynamic(0);
   omp_set_num_threads(threads_);  // the product library follows this too
+  flush_denormals();              // LLVM's OpenMP undoes what a region does to the first thread
 #pragma omp parallel
   flush_denormals();  // threads that start later inherit it
 }

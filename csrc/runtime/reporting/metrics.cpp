@@ -1,5 +1,7 @@
 #include "runtime/reporting/metrics.h"
 
+#include <fmt/format.h>  // Clang cannot link to the format_to of a library that GCC built
+
 #include <unistd.h>
 
 #include <cerrno>

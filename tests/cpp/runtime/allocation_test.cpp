@@ -30,6 +30,11 @@ void* operator new(std::size_t bytes) {
   if (void* memory = std::malloc(bytes)) return memory;
   throw std::bad_alloc();
 }
+// A sanitizer's own would not, and its memory would come to our `delete`.
+void* operator new(std::size_t bytes, const std::nothrow_t& /*unused*/) noexcept {
+  ++allocations;
+  return std::malloc(bytes);
+}
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 
@@ -50,7 +55,7 @@ void write_tokens(const std::string& prefix, std::int32_t count) {
   testing::put(prefix + ".bin", std::string(count * sizeof(std::uint16_t), '\0'));
 }
 
-TEST_CASE("a step allocates nothing") {
+TEST_CASE("a step allocates nothing", "[allocations]") {
   const test::Family family = GENERATE(test::Family::gpt2, test::Family::llama);
   const std::string setting =
       GENERATE("train.recompute=full", "run.precision=bf16", "parallel.schedule=zero-bubble-v",
