@@ -36,9 +36,9 @@ CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -name '*.cpp
 NEED_CUDA = csrc/device/cuda/% csrc/comm/nccl/% tests/cuda/%
 UNCHECKED = $(if $(wildcard build/tests/cuda),%/cudnn_graph.cpp,$(NEED_CUDA))
 TIDY_FILES = $(filter-out $(UNCHECKED),$(filter %.cpp,$(CXX_FILES)))
-# The Eigen products are checked too, though a build that has oneDNN leaves them out.
+# The Eigen products and the fuzz targets are checked too, though this build leaves them out.
 TIDY = clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics \
-  --extra-arg=-isystem/usr/include/eigen3
+  --extra-arg=-isystem/usr/include/eigen3 --extra-arg=-I$(CURDIR)/tests/cpp
 STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
 # Containers and CI run as root.

@@ -112,7 +112,7 @@ def step(arguments: argparse.Namespace) -> None:
 def large(arguments: argparse.Namespace) -> None:
     overrides = [*on_nvme(arguments.directory), "offload.host_memory=3GiB", "train.recompute=full"]
     # Its tokens are drawn from a few of the vocabulary's, so there is something to learn.
-    run = measure(LARGE, 1, [*overrides, "optimizer.lr=2e-5"], steps=2, tokens_below=64)
+    run = measure(LARGE, 1, [*overrides, "optimizer.lr=2e-4"], steps=3, tokens_below=64)
     print()
     print_header("losses", "step", "peak resident memory")
     seconds = LARGE.batch * LARGE.seq / run.tokens_per_second

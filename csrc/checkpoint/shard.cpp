@@ -14,7 +14,7 @@ namespace sennit {
 namespace {
 
 constexpr std::int64_t kRangeBytes = 2 * kMiB;
-constexpr std::int64_t kOpenFiles = 32, kCacheBytes = 64 * kMiB;
+constexpr std::int64_t kOpenFiles = 32, kCacheBytes = 40 * kMiB;
 constexpr std::int64_t kCacheOverhead = 256;  // bytes of bookkeeping for each cached range
 
 std::vector<RangeChecksum> read_table(const File& file, const Extent& extent) {

@@ -17,7 +17,7 @@ namespace {
 constexpr int kDevice = static_cast<int>(Tier::device), kHost = static_cast<int>(Tier::host);
 
 /// What a run keeps back from the arenas: for Python, the libraries and the kernels' workspaces.
-constexpr std::int64_t kProcessBytes = 176 * kMiB;
+constexpr std::int64_t kProcessBytes = 144 * kMiB;
 
 /// A program grows with its calls and its state, and no machine would hold one beyond these.
 void check_size(const Model& model, const Layout& layout) {

@@ -118,7 +118,8 @@ std::vector<std::pair<planner::Work, std::vector<double>>> Calibrator::time_kern
   });
 
   std::vector<std::pair<planner::Work, std::vector<double>>> times;
-  for (planner::Work& work : list_work(compiler.outline(0))) times.push_back({std::move(work), {}});
+  for (planner::Work& work : list_work(compiler.outline(0)))
+    times.emplace_back().first = std::move(work);
   expect(times.size() == kernels.size(), "linking keeps the launches");
   std::vector<Clock::time_point> stamps;
   stamps.reserve(kernels.size() + 2);

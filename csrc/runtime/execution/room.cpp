@@ -11,7 +11,7 @@ namespace sennit {
 namespace {
 
 /// Outside the arenas: kernels' workspaces and code, and the buffers that load weights.
-constexpr std::int64_t kSlackBytes = 96 * kMiB;
+constexpr std::int64_t kSlackBytes = 72 * kMiB;
 
 std::int64_t of(const TierBytes& bytes, Tier tier) { return bytes[static_cast<int>(tier)]; }
 
