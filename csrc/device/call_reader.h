@@ -26,7 +26,8 @@ Extent like(const Matrix<T>& matrix) {
   return {matrix.rows, matrix.cols};
 }
 
-/// Hands a kernel the operands of a call in their order, each checked against the contract.
+/// Hands out the operands of a call in their order, each checked against the contract. The structs
+/// in operands/ use it to read each kernel's, once for every back end.
 class CallReader {
  public:
   explicit CallReader(const KernelCall& call) : call_(call) {}

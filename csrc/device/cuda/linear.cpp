@@ -1,4 +1,5 @@
 // A linear layer's three products.
+#include "device/operands/linear.h"
 #include "device/cuda/blas.h"
 
 namespace sennit::cuda {
@@ -45,27 +46,20 @@ Work bind_product(Binding& call, const Factor& left, const Factor& right, const 
 
 template <class T>
 Work linear(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto w = call.input<T>("w", {kAny, x.cols});
-  const auto bias = call.optional_input<T>("bias", {1, w.rows});
-  const auto y = call.output<T>("y", {x.rows, w.rows});
-  return bind_product(call, plain(x), transposed(w), y, bias, false);
+  const operands::Linear<T> op(call);
+  return bind_product(call, plain(op.x), transposed(op.w), op.y, op.bias, false);
 }
 
 template <class T>
 Work linear_input_gradient(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto w = call.input<T>("w", {dy.cols, kAny});
-  const auto dx = call.output<T>("dx", {dy.rows, w.cols});
-  return bind_product(call, plain(dy), plain(w), dx, {}, false);
+  const operands::LinearInputGradient<T> op(call);
+  return bind_product(call, plain(op.dy), plain(op.w), op.dx, {}, false);
 }
 
 template <class T>
 Work linear_weight_gradient(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto x = call.input<T>("x", {dy.rows, kAny});
-  const auto dw = call.output<float>("dw", {dy.cols, x.cols});
-  return bind_product(call, transposed(dy), plain(x), dw, {}, true);
+  const operands::LinearWeightGradient<T> op(call);
+  return bind_product(call, transposed(op.dy), plain(op.x), op.dw, {}, true);
 }
 
 constexpr Kernel kKernels[] = {

@@ -9,8 +9,8 @@
 
 #include <utility>
 
-#include "device/attention_reach.h"
 #include "device/cpu/kernels/tile-inl.h"
+#include "device/operands/attention.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -33,29 +33,16 @@ class Scratch {
 
 /// What the forward and the backward pass share.
 template <class T>
-struct Problem {
-  Problem(Binding& call, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<std::int32_t> key)
-      : q(q), k(k), v(v), dropout(call, key), reach(call, q.rows) {
-    length = call.attribute("seq_len");
-    dim = call.attribute("head_dim");
-    call.require(length > 0 && q.rows % length == 0, "whole sequences");
-    call.require(dim > 0 && q.cols % dim == 0 && k.cols % dim == 0, "whole heads");
-    call.require(k.cols > 0 && q.cols % k.cols == 0, "equally many query heads for each KV head");
-    sequences = q.rows / length;
-    heads = q.cols / dim;
-    group = q.cols / k.cols;
-    blocks = ceil_div(length, kBlock);
-    width = round_up(dim, kStrip);
-    scale = call.attribute<float>("scale");
-    first_row = call.attribute("first_row");
-    first_head = call.attribute("first_head");
-  }
+struct Problem : operands::AttentionSettings {
+  template <class Operands>
+  explicit Problem(const Operands& op)
+      : AttentionSettings(op.settings), q(op.q), k(op.k), v(op.v) {}
 
   /// In elements of streaming work.
   int64_t cost() const { return q.size() * length / 16; }
 
   Range block(int64_t index) const {
-    return {index * kBlock, std::min((index + 1) * kBlock, length)};
+    return {index * kBlock, std::min<int64_t>((index + 1) * kBlock, length)};
   }
 
   /// Some positions of one head of a sequence.
@@ -66,19 +53,12 @@ struct Problem {
   /// Prefetches a strip of positions, as far as they exist.
   HWY_INLINE void fetch(const Matrix<T>& m, int64_t sequence, int64_t head, int64_t first) const {
     if (first < 0 || first >= length) return;
-    prefetch(slice(m, sequence, head, {first, std::min(first + kStrip, length)}));
-  }
-
-  random::Key mask_key(int64_t head, int64_t row) const {
-    return random::fold(random::fold(dropout.site_key(), first_head + head), first_row + row);
+    prefetch(slice(m, sequence, head, {first, std::min<int64_t>(first + kStrip, length)}));
   }
 
   Matrix<T> q, k, v;
-  Dropout dropout;
-  Reach reach;
-  int64_t length, dim, sequences, heads, group, blocks, first_row, first_head;
-  int64_t width;  ///< of a head in a tile: whole strips
-  float scale;
+  int64_t blocks = ceil_div(length, kBlock);
+  int64_t width = round_up(dim, kStrip);  ///< of a head in a tile: whole strips
 };
 
 template <class T>

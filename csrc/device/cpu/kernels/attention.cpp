@@ -34,7 +34,7 @@ class Forward {
     transpose(as_tile(p_.slice(p_.q, sequence_, head_, queries_), spare_k_.data), q_columns_);
     std::fill_n(outputs_.data, outputs_.size(), 0.0F);
     std::fill_n(peaks_, kBlock, kLowest);
-    for (int64_t i = 0; p_.dropout && i < kBlock; ++i) {
+    for (int64_t i = 0; p_.dropout.drops() && i < kBlock; ++i) {
       const random::Key key = p_.mask_key(head_, first_row + i);
       key_low_[i] = key;
       key_high_[i] = key >> 32;
@@ -105,11 +105,12 @@ class Forward {
       store(scores[j], weight);
       sum += weight;
     }
-    if (const Dropout dropout = p_.dropout) {
+    if (const auto dropout = p_.dropout; dropout.drops()) {
       const Words low = hn::LoadU(kWords, key_low_ + query);
       const Words high = hn::LoadU(kWords, key_high_ + query);
       for (int64_t j = 0; j < scores.rows; ++j) {
-        store(scores[j], load(scores[j]) * dropout.factors(low, high, splat_word(first_key + j)));
+        store(scores[j],
+              load(scores[j]) * drop_factors(dropout, low, high, splat_word(first_key + j)));
       }
     }
 
@@ -133,21 +134,17 @@ class Forward {
 
 template <class T>
 Work attention(Binding& call) {
-  const auto q = call.input<T>("q");
-  const auto k = call.input<T>("k", {q.rows, kAny});
-  const auto v = call.input<T>("v", like(k));
-  const Problem<T> p(call, q, k, v, call.optional_input<std::int32_t>("key", {1, 2}));
-  const auto o = call.output<T>("o", like(q));
-  const auto statistics = call.output<float>("statistics", {q.rows, p.heads});
+  const operands::Attention<T> op(call);
+  const Problem<T> p(op);
   const int64_t scratch = Forward<T>::scratch_size(p);
   call.reserve(scratch * call.team().size());
   return [=](const Context& context) {
     // A head's blocks are neighbours, which keeps its keys in the cache. The longest go first.
-    context.team.share(p.sequences * p.heads * p.blocks, p.cost(), [&](int64_t task, int thread) {
+    context.team.share(p.blocks * p.sequences * p.heads, p.cost(), [&](int64_t task, int thread) {
       const int64_t head = task / p.blocks, block = p.blocks - 1 - task % p.blocks;
       Forward<T>(p, head / p.heads, head % p.heads, block,
                  Scratch(context.workspace() + thread * scratch))
-          .run(o, statistics);
+          .run(op.o, op.statistics);
     });
   };
 }

@@ -11,9 +11,7 @@ namespace sennit::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class T>
-struct Gradients {
-  Matrix<T> dout, dq, dk, dv;
-  Matrix<float> statistics;
+struct Gradients : operands::AttentionBackward<T> {
   Matrix<float> deltas;  ///< for each row and head, the dot product of `o` and its gradient
 };
 
@@ -47,7 +45,7 @@ class Backward {
   /// sum runs in the same order either way, so the thread count never changes a bit.
   void run(Range query_blocks, Range key_blocks) {
     const Range queries{query_blocks.begin * kBlock,
-                        std::min(query_blocks.end * kBlock, p_.length)};
+                        std::min<int64_t>(query_blocks.end * kBlock, p_.length)};
     const Matrix<float> dq = rest_.take(p_.group * queries.size(), p_.width);
     std::fill_n(dq.data, dq.size(), 0.0F);
 
@@ -122,13 +120,13 @@ class Backward {
   void differentiate(const Matrix<float> weights, const Matrix<float> dscores, int64_t head,
                      int64_t first_query, int64_t first_key) const {
     const Floats unit = splat(p_.scale * kLog2E);
-    const Dropout dropout = p_.dropout;
+    const auto dropout = p_.dropout;
     const int64_t first_row = sequence_ * p_.length + first_query;
     const auto statistics = g_.statistics.block(first_row, head, weights.rows, 1);
     const auto deltas = g_.deltas.block(first_row, head, weights.rows, 1);
     for (int64_t i = 0; i < weights.rows; ++i) {
       const Floats offset = splat(*statistics[i]), delta = splat(*deltas[i]);
-      const random::Key key = dropout ? p_.mask_key(head, first_row + i) : 0;
+      const random::Key key = dropout.drops() ? p_.mask_key(head, first_row + i) : 0;
       const int64_t lead = first_query + i - first_key;  // later keys are hidden
       const int64_t trail = p_.reach.first_key(sequence_, first_query + i) - first_key;
 #pragma GCC unroll 2
@@ -143,8 +141,8 @@ class Backward {
           weight = hn::IfThenZeroElse(hidden, weight);
         }
         Floats kept = weight, dweight = load(dscores[i] + j);
-        if (dropout) {
-          const Floats factors = dropout.factors(key, first_key + j);
+        if (dropout.drops()) {
+          const Floats factors = drop_factors(dropout, key, first_key + j);
           kept *= factors;
           dweight *= factors;
         }
@@ -170,35 +168,27 @@ class Backward {
 
 template <class T>
 Work attention_backward(Binding& call) {
-  const auto dout = call.input<T>("do");
-  const auto q = call.input<T>("q", like(dout));
-  const auto k = call.input<T>("k", {q.rows, kAny});
-  const auto v = call.input<T>("v", like(k));
-  const auto o = call.input<T>("o", like(q));
-  const auto statistics = call.input<float>("statistics", {q.rows, kAny});
-  const Problem<T> p(call, q, k, v, call.optional_input<std::int32_t>("key", {1, 2}));
-  call.require(statistics.cols == p.heads, "a column of 'statistics' for each head");
-  const auto dq = call.output<T>("dq", like(q));
-  const auto dk = call.output<T>("dk", like(k));
-  const auto dv = call.output<T>("dv", like(k));
+  const operands::AttentionBackward<T> op(call);
+  const Problem<T> p(op);
 
   // A thread that takes a whole KV head needs five products for a tile. Where there are too few
   // heads for that, each block of queries and of keys is a task, and a tile costs seven.
-  const int64_t units = p.sequences * p.heads / p.group, threads = call.team().size();
+  const int64_t units = int64_t{p.sequences} * p.heads / p.group, threads = call.team().size();
   const bool whole = 5 * round_up(units, threads) <= 7 * units;
   const int64_t scratch = Backward<T>::scratch_size(p, whole ? p.length : kBlock);
-  call.reserve(scratch * threads + statistics.size());
+  call.reserve(scratch * threads + op.statistics.size());
 
   return [=](const Context& context) {
-    const Matrix<float> deltas{context.workspace() + scratch * threads, q.rows, p.heads, p.heads};
-    for_rows(context.team, like(o), [&](int64_t row) {
+    const Matrix<float> deltas{context.workspace() + scratch * threads, op.q.rows, p.heads,
+                               p.heads};
+    for_rows(context.team, like(op.o), [&](int64_t row) {
       for (int64_t head = 0; head < p.heads; ++head) {
         deltas[row][head] = sum_of({head * p.dim, (head + 1) * p.dim}, [&](auto at) SENNIT_INLINE {
-          return at.get(o[row]) * at.get(dout[row]);
+          return at.get(op.o[row]) * at.get(op.dout[row]);
         });
       }
     });
-    const Gradients<T> gradients{dout, dq, dk, dv, statistics, deltas};
+    const Gradients<T> gradients{op, deltas};
     const int64_t tasks = whole ? units : 2 * units * p.blocks;
     context.team.share(tasks, p.cost(), [&](int64_t task, int thread) {
       Backward<T> backward(p, gradients, task % units,

@@ -6,6 +6,7 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/simd-inl.h"
+#include "device/operands/elementwise.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -37,9 +38,8 @@ Work fill(Binding& call) {
 
 template <class From, class To>
 Work copy_as(Binding& call) {
-  const auto x = call.input<From>("x");
-  const auto y = call.output<To>("y", like(x));
-  return [=](const Context& context) { convert(context.team, x, y); };
+  const operands::Unary<From, To> op(call);
+  return [=](const Context& context) { convert(context.team, op.x, op.y); };
 }
 
 Work copy_bf16(Binding& call) {
@@ -50,14 +50,10 @@ Work copy_bf16(Binding& call) {
 
 template <class T, class Combine>
 Work binary(Binding& call, Combine combine) {
-  const auto a = call.input<T>("a");
-  auto b = call.input<T>("b", {kAny, a.cols});
-  const auto y = call.output<T>("y", like(a));
-  call.require(b.rows == a.rows || b.rows == 1, "'b' to have one row, or as many as 'a'");
-  if (b.rows == 1) b.stride = 0;
+  const operands::Binary<T> op(call);
   return [=](const Context& context) {
-    for_elements(context.team, like(y), [=](int64_t row, auto at) SENNIT_INLINE {
-      at.set(y[row], combine(at.get(a[row]), at.get(b[row])));
+    for_elements(context.team, like(op.y), [=](int64_t row, auto at) SENNIT_INLINE {
+      at.set(op.y[row], combine(at.get(op.a[row]), at.get(op.b[row])));
     });
   };
 }
@@ -74,11 +70,10 @@ Work multiply(Binding& call) {
 
 template <class T, class Function>
 Work unary(Binding& call, Function function) {
-  const auto x = call.input<T>("x");
-  const auto y = call.output<T>("y", like(x));
+  const operands::Unary<T> op(call);
   return [=](const Context& context) {
-    for_elements(context.team, like(y), [=](int64_t row, auto at) SENNIT_INLINE {
-      at.set(y[row], function(at.get(x[row])));
+    for_elements(context.team, like(op.y), [=](int64_t row, auto at) SENNIT_INLINE {
+      at.set(op.y[row], function(at.get(op.x[row])));
     });
   };
 }
@@ -119,17 +114,13 @@ Work power(Binding& call) {
 
 template <class T>
 Work dropout(Binding& call) {
-  const auto x = call.input<T>("x");
-  const Dropout mask(call, call.input<std::int32_t>("key", {1, 2}));
-  const auto y = call.output<T>("y", like(x));
-  const int64_t first_row = call.attribute("first_row");
-  const int64_t first_column = call.attribute("first_column");
+  const operands::Dropout<T> op(call);
   return [=](const Context& context) {
-    const random::Key key = mask.site_key();
-    for_spans(context.team, like(y), [&](int64_t row, Range range, int /*part*/) {
-      const random::Key row_key = random::fold(key, first_row + row);
+    for_spans(context.team, like(op.y), [&](int64_t row, Range range, int /*part*/) {
+      const random::Key key = op.row_key(row);
       for_vectors(range, [=](auto at) SENNIT_INLINE {
-        at.set(y[row], at.get(x[row]) * mask.factors(row_key, first_column + at.first));
+        at.set(op.y[row],
+               at.get(op.x[row]) * drop_factors(op.site, key, op.first_column + at.first));
       });
     });
   };
@@ -195,15 +186,13 @@ Work for_function(const Binding& call, const Bind& bind) {
 
 template <class T>
 Work activation(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto gate = call.optional_input<T>("gate", like(x));
-  const auto y = call.output<T>("y", like(x));
+  const operands::Activate<T> op(call);
   return for_function(call, [&]<Activation kFunction>() -> Work {
     return [=](const Context& context) {
-      for_elements(context.team, like(y), [=](int64_t row, auto at) SENNIT_INLINE {
-        if (gate) prefetch_halves(at, x, gate, row + 1);
-        const Floats value = activate<kFunction>(at.get(x[row])).value;
-        at.set(y[row], gate ? value * at.get(gate[row]) : value);
+      for_elements(context.team, like(op.y), [=](int64_t row, auto at) SENNIT_INLINE {
+        if (op.gate) prefetch_halves(at, op.x, op.gate, row + 1);
+        const Floats value = activate<kFunction>(at.get(op.x[row])).value;
+        at.set(op.y[row], op.gate ? value * at.get(op.gate[row]) : value);
       });
     };
   });
@@ -211,20 +200,16 @@ Work activation(Binding& call) {
 
 template <class T>
 Work activation_backward(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto x = call.input<T>("x", like(dy));
-  const auto gate = call.optional_input<T>("gate", like(dy));
-  const auto dx = call.output<T>("dx", like(dy));
-  const auto dgate = call.optional_output<T>("dgate", like(dy));
+  const operands::ActivateBackward<T> op(call);
   return for_function(call, [&]<Activation kFunction>() -> Work {
     return [=](const Context& context) {
-      for_elements(context.team, like(dx), [=](int64_t row, auto at) SENNIT_INLINE {
-        if (gate) prefetch_halves(at, x, gate, row + 1);
-        if (dgate) prefetch_halves(at, dx, dgate, row + 1);
-        const Tangent f = activate<kFunction>(at.get(x[row]));
-        const Floats gradient = at.get(dy[row]);
-        at.set(dx[row], (gate ? gradient * at.get(gate[row]) : gradient) * f.slope);
-        if (dgate) at.set(dgate[row], gradient * f.value);
+      for_elements(context.team, like(op.dx), [=](int64_t row, auto at) SENNIT_INLINE {
+        if (op.gate) prefetch_halves(at, op.x, op.gate, row + 1);
+        if (op.dgate) prefetch_halves(at, op.dx, op.dgate, row + 1);
+        const Tangent f = activate<kFunction>(at.get(op.x[row]));
+        const Floats gradient = at.get(op.dy[row]);
+        at.set(op.dx[row], (op.gate ? gradient * at.get(op.gate[row]) : gradient) * f.slope);
+        if (op.dgate) at.set(op.dgate[row], gradient * f.value);
       });
     };
   });

@@ -6,6 +6,7 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/tile-inl.h"
+#include "device/operands/linear.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -146,27 +147,20 @@ Work bind_product(Binding& call, const Factor<T>& a, const Factor<T>& b, const M
 
 template <class T>
 Work linear(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto w = call.input<T>("w", {kAny, x.cols});
-  const auto bias = call.optional_input<T>("bias", {1, w.rows});
-  const auto y = call.output<T>("y", {x.rows, w.rows});
-  return bind_product<T>(call, {x}, {w, true}, bias, y, false);
+  const operands::Linear<T> op(call);
+  return bind_product<T>(call, {op.x}, {op.w, true}, op.bias, op.y, false);
 }
 
 template <class T>
 Work linear_input_gradient(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto w = call.input<T>("w", {dy.cols, kAny});
-  const auto dx = call.output<T>("dx", {dy.rows, w.cols});
-  return bind_product<T>(call, {dy}, {w}, {}, dx, false);
+  const operands::LinearInputGradient<T> op(call);
+  return bind_product<T>(call, {op.dy}, {op.w}, {}, op.dx, false);
 }
 
 template <class T>
 Work linear_weight_gradient(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto x = call.input<T>("x", {dy.rows, kAny});
-  const auto dw = call.output<float>("dw", {dy.cols, x.cols});
-  return bind_product<T>(call, {dy, true}, {x}, {}, dw, true);
+  const operands::LinearWeightGradient<T> op(call);
+  return bind_product<T>(call, {op.dy, true}, {op.x}, {}, op.dw, true);
 }
 
 constexpr Kernel kKernels[] = {

@@ -6,6 +6,7 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/simd-inl.h"
+#include "device/operands/loss.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -13,64 +14,51 @@ namespace {
 
 template <class T>
 Work logsumexp(Binding& call) {
-  const auto logits = call.input<T>("logits");
-  const auto y = call.output<float>("y", {logits.rows, 1});
+  const operands::Logsumexp<T> op(call);
   return [=](const Context& context) {
-    for_rows(context.team, like(logits), [&](int64_t row) {
-      const Range all{0, logits.cols};
-      const T* from = logits[row];
+    for_rows(context.team, like(op.logits), [&](int64_t row) {
+      const Range all{0, op.logits.cols};
+      const T* from = op.logits[row];
       // A finite floor, so that a row of -infinity gives -infinity. A NaN shows in the sum.
       const auto step = [=](Floats peaks, auto at)
                             SENNIT_INLINE { return hn::Max(peaks, at.pad(at.get(from), kLowest)); };
       const auto join = [](Floats a, Floats b) SENNIT_INLINE { return hn::Max(a, b); };
       const Floats peak = hn::MaxOfLanes(kFloats, reduce(all, splat(kLowest), step, join));
       const float sum = sum_of(all, [=](auto at) SENNIT_INLINE {
-        at.prefetch(from + logits.stride);  // this pass leaves the memory idle
+        at.prefetch(from + op.logits.stride);  // this pass leaves the memory idle
         return exp2_bounded((at.get(from) - peak) * splat(kLog2E));
       });
-      *y[row] = hn::GetLane(peak) + std::log(sum);
+      *op.y[row] = hn::GetLane(peak) + std::log(sum);
     });
   };
 }
 
 template <class T>
 Work cross_entropy(Binding& call) {
-  const auto logits = call.input<T>("logits");
-  const int64_t rows = logits.rows;
-  const auto targets = call.input<std::int32_t>("targets", {rows, 1});
-  const auto parts = call.input<float>("parts", {kAny, 1});
-  const auto loss = call.output<float>("loss", {rows, 1});
-  const auto lse = call.output<float>("lse", {rows, 1});
-  call.require(rows == 0 || (parts.rows >= rows && parts.rows % rows == 0),
-               "'parts' to stack whole slices");
-  const int64_t first_id = call.attribute("first_id");
+  const operands::CrossEntropy<T> op(call);
+  const int64_t rows = op.logits.rows;
   return [=](const Context& /*context*/) {
     for (int64_t row = 0; row < rows; ++row) {
       float peak = kLowest, sum = 0;
-      for (int64_t i = row; i < parts.rows; i += rows) peak = std::max(peak, *parts[i]);
-      for (int64_t i = row; i < parts.rows; i += rows) sum += std::exp(*parts[i] - peak);
+      for (int64_t i = row; i < op.parts.rows; i += rows) peak = std::max(peak, *op.parts[i]);
+      for (int64_t i = row; i < op.parts.rows; i += rows) sum += std::exp(*op.parts[i] - peak);
       const float joined = peak + std::log(sum);
-      const int64_t column = *targets[row] - first_id;
-      const bool held = column >= 0 && column < logits.cols;
-      *loss[row] = held ? joined - to_float(logits[row][column]) : 0;
-      *lse[row] = joined;
+      const int64_t column = *op.targets[row] - op.first_id;
+      const bool held = column >= 0 && column < op.logits.cols;
+      *op.loss[row] = held ? joined - to_float(op.logits[row][column]) : 0;
+      *op.lse[row] = joined;
     }
   };
 }
 
 template <class T>
 Work cross_entropy_backward(Binding& call) {
-  const auto dloss = call.input<float>("dloss", {kAny, 1});
-  const auto logits = call.input<T>("logits", {dloss.rows, kAny});
-  const auto targets = call.optional_input<std::int32_t>("targets", like(dloss));
-  const auto lse = call.input<float>("lse", like(dloss));
-  const auto dlogits = call.output<T>("dlogits", like(logits));
-  const int64_t first_id = call.attribute("first_id");
+  const operands::CrossEntropyBackward<T> op(call);
   return [=](const Context& context) {
-    for_spans(context.team, like(logits), [&](int64_t row, Range range, int /*part*/) {
-      const Floats weight = splat(*dloss[row]), offset = splat(*lse[row]);
-      const int64_t target = targets ? *targets[row] - first_id : -1;
-      for_vectors(range, [=, from = logits[row], to = dlogits[row]](auto at) SENNIT_INLINE {
+    for_spans(context.team, like(op.logits), [&](int64_t row, Range range, int /*part*/) {
+      const Floats weight = splat(*op.dloss[row]), offset = splat(*op.lse[row]);
+      const int64_t target = op.hot_column(row);
+      for_vectors(range, [=, from = op.logits[row], to = op.dlogits[row]](auto at) SENNIT_INLINE {
         Floats error = exp(at.get(from) - offset);
         if (const int64_t lane = target - at.first; HWY_UNLIKELY(lane >= 0 && lane < kLanes)) {
           const auto hot = hn::Iota(kFloats, 0) == splat(static_cast<float>(lane));

@@ -6,7 +6,7 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/simd-inl.h"
-#include "device/head_rows.h"
+#include "device/operands/norm.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -54,54 +54,45 @@ class RowSums {
 
 template <class T>
 Work column_sum(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto y = call.output<float>("y", {1, x.cols});
-  const RowSums sums(call, like(x), 1);
+  const operands::ColumnSum<T> op(call);
+  const RowSums sums(call, like(op.x), 1);
   return [=](const Context& context) {
     sums.gather(context, [&](int64_t row, const Matrix<float>& partial) {
-      for_vectors({0, x.cols}, [to = partial[0], from = x[row]](auto at)
-                                   SENNIT_INLINE { at.add(to, at.get(from)); });
+      for_vectors({0, op.x.cols}, [to = partial[0], from = op.x[row]](auto at)
+                                      SENNIT_INLINE { at.add(to, at.get(from)); });
     });
-    sums.add_to(context, 0, y);
+    sums.add_to(context, 0, op.y);
   };
 }
 
 template <class T>
 Work norm(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto gain = call.input<T>("gain", {1, kAny});
-  const HeadRows heads(call, like(x), gain.cols);
-  const auto bias = call.optional_input<T>("bias", like(gain));
-  const auto residual = call.optional_input<T>("residual", like(x));
-  const auto y = call.output<T>("y", like(x));
-  const auto statistics = call.output<float>("statistics", {x.rows, 2 * heads.in_row});
-  const auto sum = call.optional_output<T>("sum", like(x));
-  call.require(residual || !sum, "a 'residual' to give a 'sum'");
-  const auto eps = call.attribute<float>("eps");
-  const auto centered = call.attribute<bool>("centered");
+  const operands::Norm<T> op(call);
   return [=](const Context& context) {
-    for_rows(context.team, heads.extent, [&](int64_t head) {
-      const Range all{0, gain.cols};
-      const auto width = static_cast<float>(gain.cols);
-      const T* from = heads.at(x, head).data;
-      if (residual) {
-        T* to = heads.at(sum ? sum : y, head).data;
-        for_vectors(all, [=, other = heads.at(residual, head).data](auto at)
+    for_rows(context.team, op.heads.extent, [&](int64_t head) {
+      const Range all{0, op.gain.cols};
+      const auto width = static_cast<float>(op.gain.cols);
+      const T* from = op.heads.at(op.x, head).data;
+      if (op.residual) {
+        T* to = op.heads.at(op.sum, head).data;
+        for_vectors(all, [=, other = op.heads.at(op.residual, head).data](auto at)
                              SENNIT_INLINE { at.set(to, at.get(from) + at.get(other)); });
         from = to;
       }
       const float mean =
-          centered ? sum_of(all, [=](auto at) SENNIT_INLINE { return at.get(from); }) / width : 0;
+          op.centered ? sum_of(all, [=](auto at) SENNIT_INLINE { return at.get(from); }) / width
+                      : 0;
       const float squares = sum_of(all, [=](auto at) SENNIT_INLINE {
         const Floats deviation = at.get(from) - splat(mean);
         return deviation * deviation;
       });
-      const float scale = 1 / std::sqrt(squares / width + eps);
-      for_vectors(all, [=, to = heads.at(y, head).data](auto at) SENNIT_INLINE {
+      const float scale = 1 / std::sqrt(squares / width + op.eps);
+      const T *gains = op.gain.data, *biases = op.bias.data;
+      for_vectors(all, [=, to = op.heads.at(op.y, head).data](auto at) SENNIT_INLINE {
         const Floats unit = (at.get(from) - splat(mean)) * splat(scale);
-        at.set(to, hn::MulAdd(unit, at.get(gain.data), bias ? at.get(bias.data) : zeros()));
+        at.set(to, hn::MulAdd(unit, at.get(gains), biases ? at.get(biases) : zeros()));
       });
-      float* kept = heads.pair_at(statistics, head);
+      float* kept = op.heads.pair_at(op.statistics, head);
       kept[0] = mean;
       kept[1] = scale;
     });
@@ -110,26 +101,17 @@ Work norm(Binding& call) {
 
 template <class T>
 Work norm_backward(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto x = call.input<T>("x", like(dy));
-  const auto gain = call.input<T>("gain", {1, kAny});
-  const HeadRows heads(call, like(x), gain.cols);
-  const auto statistics = call.input<float>("statistics", {x.rows, 2 * heads.in_row});
-  const auto addend = call.optional_input<T>("addend", like(x));
-  const auto dx = call.output<T>("dx", like(x));
-  const auto dgain = call.optional_output<float>("dgain", like(gain));
-  const auto dbias = call.optional_output<float>("dbias", like(gain));
-  const auto centered = call.attribute<bool>("centered");
-  const RowSums sums(call, heads.extent, 2);
+  const operands::NormBackward<T> op(call);
+  const RowSums sums(call, op.heads.extent, 2);
   return [=](const Context& context) {
     sums.gather(context, [&](int64_t head, const Matrix<float>& partial) {
-      const Range all{0, gain.cols};
-      const auto width = static_cast<float>(gain.cols);
-      const float* pair = heads.pair_at(statistics, head);
+      const Range all{0, op.gain.cols};
+      const auto width = static_cast<float>(op.gain.cols);
+      const float* pair = op.heads.pair_at(op.statistics, head);
       const Floats mean = splat(pair[0]), scale = splat(pair[1]);
-      const T *from = heads.at(x, head).data, *gradients = heads.at(dy, head).data;
-      const T *gains = gain.data, *extra = heads.at(addend, head).data;
-      float *gain_sums = partial[0], *bias_sums = dbias ? partial[1] : nullptr;
+      const T *from = op.heads.at(op.x, head).data, *gradients = op.heads.at(op.dy, head).data;
+      const T *gains = op.gain.data, *extra = op.heads.at(op.addend, head).data;
+      float *gain_sums = partial[0], *bias_sums = op.dbias ? partial[1] : nullptr;
 
       Floats along_ones = zeros(), along_unit = zeros();
       for_vectors(all, [&](auto at) SENNIT_INLINE {
@@ -142,16 +124,16 @@ Work norm_backward(Binding& call) {
       });
 
       // The gradient loses its components along the directions that the norm removes.
-      const Floats shift = splat(centered ? total(along_ones) / width : 0);
+      const Floats shift = splat(op.centered ? total(along_ones) / width : 0);
       const Floats tilt = splat(total(along_unit) / width) * scale;
-      for_vectors(all, [=, to = heads.at(dx, head).data](auto at) SENNIT_INLINE {
+      for_vectors(all, [=, to = op.heads.at(op.dx, head).data](auto at) SENNIT_INLINE {
         const Floats kept = hn::NegMulAdd(at.get(from) - mean, tilt,
                                           hn::MulSub(at.get(gradients), at.get(gains), shift));
         at.set(to, extra != nullptr ? kept * scale + at.get(extra) : kept * scale);
       });
     });
-    if (dgain) sums.add_to(context, 0, dgain);
-    if (dbias) sums.add_to(context, 1, dbias);
+    if (op.dgain) sums.add_to(context, 0, op.dgain);
+    if (op.dbias) sums.add_to(context, 1, op.dbias);
   };
 }
 

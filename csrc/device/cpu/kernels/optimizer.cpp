@@ -6,33 +6,32 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/simd-inl.h"
+#include "device/operands/optimizer.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
 namespace {
 
 Work sum(Binding& call) {
-  const auto x = call.input<float>("x");
-  const auto y = call.output<double>("y", {1, 1});
-  const auto squared = call.attribute<bool>("squared");
-  const int parts = call.team().parts_for(x.size());
+  const operands::Sum op(call);
+  const int parts = call.team().parts_for(op.x.size());
   constexpr int64_t kSpacing = kCacheLine / 2;  // a line of doubles for each thread
   call.reserve<double>(parts * kSpacing);
   return [=](const Context& context) {
     auto* partial = context.workspace<double>();
     std::fill_n(partial, parts * kSpacing, 0.0);
-    for_spans(context.team, like(x), [&](int64_t row, Range range, int part) {
+    for_spans(context.team, like(op.x), [&](int64_t row, Range range, int part) {
       // Runs are short enough for fp32 to lose nothing that matters.
       constexpr int64_t kRun = 64 * kLanes;
       for (int64_t first = range.begin; first < range.end; first += kRun) {
         partial[part * kSpacing] += sum_of({first, std::min(first + kRun, range.end)},
-                                           [=, from = x[row]](auto at) SENNIT_INLINE {
+                                           [=, from = op.x[row]](auto at) SENNIT_INLINE {
                                              const Floats value = at.get(from);
-                                             return squared ? value * value : value;
+                                             return op.squared ? value * value : value;
                                            });
       }
     });
-    for (int part = 0; part < parts; ++part) *y.data += partial[part * kSpacing];
+    for (int part = 0; part < parts; ++part) *op.y += partial[part * kSpacing];
   };
 }
 
@@ -52,43 +51,33 @@ void share_elements(const Team& team, Extent extent, const Body& body) {
 
 template <class T>
 Work adamw_from(Binding& call) {
-  const auto gradient = call.input<T>("gradient");
-  const auto rates = call.input<float>("rates", {1, 3});
-  const auto sum_squares = call.input<double>("sum_squares", {1, 1});
-  const auto master = call.output<float>("master", like(gradient));
-  const auto mean = call.output<float>("mean", like(gradient));
-  const auto variance = call.output<float>("variance", like(gradient));
-  const auto weights = call.optional_output<BFloat16>("weights", like(gradient));
-  const auto beta1 = call.attribute<double>("beta1"), beta2 = call.attribute<double>("beta2");
-  const auto eps = call.attribute<float>("eps");
-  const auto weight_decay = call.attribute<double>("weight_decay");
-  const auto lr_scale = call.attribute<double>("lr_scale"), clip = call.attribute<double>("clip");
+  const operands::AdamW<T, double> op(call);
   return [=](const Context& context) {
-    if (!std::isfinite(*sum_squares.data)) {
+    if (!std::isfinite(*op.sum_squares)) {
       // The step is skipped, but `weights` may be a staging buffer that has yet to be filled.
-      if (!weights) return;
-      return for_elements(context.team, like(master), [=](int64_t row, auto at) SENNIT_INLINE {
-        at.set(weights[row], at.get(master[row]));
+      if (!op.weights) return;
+      return for_elements(context.team, like(op.master), [=](int64_t row, auto at) SENNIT_INLINE {
+        at.set(op.weights[row], at.get(op.master[row]));
       });
     }
-    const double norm = std::sqrt(*sum_squares.data), rate = rates.data[0] * lr_scale;
-    const auto scale = static_cast<float>(clip == 0 ? 1 : std::min(1.0, clip / (norm + 1e-6)));
-    const auto decay = static_cast<float>(1 - rate * weight_decay);
-    const auto step = static_cast<float>(rate / rates.data[1]);
-    const float correction = 1 / std::sqrt(rates.data[2]);
-    const auto fresh1 = static_cast<float>(1 - beta1), fresh2 = static_cast<float>(1 - beta2);
-    const auto kept2 = static_cast<float>(beta2);
-    share_elements(context.team, like(master), [=](int64_t row, auto at) SENNIT_INLINE {
-      const Floats g = at.get(gradient[row]) * splat(scale);
-      const Floats old_mean = at.get(mean[row]);
-      const Floats m = hn::MulAdd(g - old_mean, splat(fresh1), old_mean);
-      const Floats v = hn::MulAdd(g * splat(fresh2), g, at.get(variance[row]) * splat(kept2));
-      const Floats direction = m / hn::MulAdd(hn::Sqrt(v), splat(correction), splat(eps));
-      const Floats w = hn::NegMulAdd(splat(step), direction, at.get(master[row]) * splat(decay));
-      at.set(mean[row], m);
-      at.set(variance[row], v);
-      at.set(master[row], w);
-      if (weights) at.set(weights[row], w);
+    const double norm = std::sqrt(*op.sum_squares), rate = op.rates[0] * op.lr_scale;
+    const auto scale =
+        static_cast<float>(op.clip == 0 ? 1 : std::min(1.0, op.clip / (norm + 1e-6)));
+    const auto decay = static_cast<float>(1 - rate * op.weight_decay);
+    const auto step = static_cast<float>(rate / op.rates[1]);
+    const float correction = 1 / std::sqrt(op.rates[2]);
+    share_elements(context.team, like(op.master), [=](int64_t row, auto at) SENNIT_INLINE {
+      const Floats g = at.get(op.gradient[row]) * splat(scale);
+      const Floats old_mean = at.get(op.mean[row]);
+      const Floats m = hn::MulAdd(g - old_mean, splat(op.fresh1), old_mean);
+      const Floats v =
+          hn::MulAdd(g * splat(op.fresh2), g, at.get(op.variance[row]) * splat(op.kept2));
+      const Floats direction = m / hn::MulAdd(hn::Sqrt(v), splat(correction), splat(op.eps));
+      const Floats w = hn::NegMulAdd(splat(step), direction, at.get(op.master[row]) * splat(decay));
+      at.set(op.mean[row], m);
+      at.set(op.variance[row], v);
+      at.set(op.master[row], w);
+      if (op.weights) at.set(op.weights[row], w);
     });
   };
 }

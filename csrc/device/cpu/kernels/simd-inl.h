@@ -12,8 +12,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/random.h"
 #include "device/cpu/kernel.h"
+#include "device/operands/dropout_site.h"
 
 /// Marks the body of a vector loop, which is only fast inside its loop.
 #define SENNIT_INLINE __attribute__((always_inline))
@@ -193,47 +193,23 @@ HWY_INLINE Floats exp(Floats x) {
   return hn::IfThenElse(power > splat(127.5F), splat(kInfinity), exp2_bounded(power));
 }
 
-/// The dropout of one site, by the attributes `rate` and `site`.
-struct Dropout {
-  Dropout(const Binding& call, const Matrix<std::int32_t>& key_words)
-      : key(key_words.data), site(call.attribute("site")) {
-    const auto rate = call.attribute<double>("rate");
-    call.require(rate >= 0 && rate < 1, "a rate in [0, 1)");
-    call.require(rate == 0 || key != nullptr, "a key for its dropout");
-    threshold = random::drop_threshold(rate);
-    gain = static_cast<float>(1 / (1 - rate));
-  }
+/// `DropoutSite::factor` for a vector, given the halves of the rows' keys.
+HWY_INLINE Floats drop_factors(const operands::DropoutSite& site, Words low, Words high,
+                               Words column) {
+  Words x = low + column * splat_word(0x9e3779b9U);
+  x = ((x ^ hn::ShiftRight<16>(x)) * splat_word(0x85ebca6bU)) ^ high;
+  x = (x ^ hn::ShiftRight<13>(x)) * splat_word(0xc2b2ae35U);
+  x = x ^ hn::ShiftRight<16>(x);
+  return hn::IfThenZeroElse(hn::RebindMask(kFloats, x < splat_word(site.threshold)),
+                            splat(site.gain));
+}
 
-  explicit operator bool() const { return threshold != 0; }
-
-  /// Reads the step's key, so it is for run time.
-  random::Key site_key() const {
-    const random::Key low = static_cast<std::uint32_t>(key[0]);
-    const random::Key high = static_cast<std::uint32_t>(key[1]);
-    return random::fold(high << 32 | low, site);
-  }
-
-  /// 0 where `random::mask_bits` drops an element and `gain` elsewhere, given the halves of the
-  /// rows' keys.
-  HWY_INLINE Floats factors(Words low, Words high, Words column) const {
-    Words x = low + column * splat_word(0x9e3779b9U);
-    x = ((x ^ hn::ShiftRight<16>(x)) * splat_word(0x85ebca6bU)) ^ high;
-    x = (x ^ hn::ShiftRight<13>(x)) * splat_word(0xc2b2ae35U);
-    x = x ^ hn::ShiftRight<16>(x);
-    return hn::IfThenZeroElse(hn::RebindMask(kFloats, x < splat_word(threshold)), splat(gain));
-  }
-
-  /// For one row's columns from `first` on.
-  HWY_INLINE Floats factors(random::Key row_key, int64_t first) const {
-    return factors(splat_word(row_key), splat_word(row_key >> 32),
-                   hn::Iota(kWords, 0) + splat_word(first));
-  }
-
-  const std::int32_t* key;
-  int64_t site;
-  std::uint32_t threshold = 0;
-  float gain = 1;
-};
+/// For one row's columns from `first` on.
+HWY_INLINE Floats drop_factors(const operands::DropoutSite& site, random::Key row_key,
+                               int64_t first) {
+  return drop_factors(site, splat_word(row_key), splat_word(row_key >> 32),
+                      hn::Iota(kWords, 0) + splat_word(first));
+}
 
 }  // namespace sennit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

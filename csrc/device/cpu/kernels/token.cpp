@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/kernels/simd-inl.h"
+#include "device/operands/token.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sennit::cpu::HWY_NAMESPACE {
@@ -12,17 +13,14 @@ namespace {
 
 template <class T>
 Work embedding(Binding& call) {
-  const auto ids = call.input<std::int32_t>("ids", {kAny, 1});
-  const auto table = call.input<T>("table");
-  const auto y = call.output<T>("y", {ids.rows, table.cols});
-  const int64_t first_id = call.attribute("first_id");
+  const operands::Embedding<T> op(call);
   return [=](const Context& context) {
-    for_rows(context.team, like(y), [&](int64_t row) {
-      const int64_t entry = *ids[row] - first_id;
-      if (entry >= 0 && entry < table.rows) {
-        std::copy_n(table[entry], y.cols, y[row]);
+    for_rows(context.team, like(op.y), [&](int64_t row) {
+      const int64_t entry = *op.ids[row] - op.first_id;
+      if (entry >= 0 && entry < op.table.rows) {
+        std::copy_n(op.table[entry], op.y.cols, op.y[row]);
       } else {
-        std::fill_n(y[row], y.cols, T{});
+        std::fill_n(op.y[row], op.y.cols, T{});
       }
     });
   };
@@ -30,19 +28,16 @@ Work embedding(Binding& call) {
 
 template <class T>
 Work embedding_gradient(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto ids = call.input<std::int32_t>("ids", {dy.rows, 1});
-  const auto dtable = call.output<float>("dtable", {kAny, dy.cols});
-  const int64_t first_id = call.attribute("first_id");
-  const int parts = call.team().parts_for(dy.size());
+  const operands::EmbeddingGradient<T> op(call);
+  const int parts = call.team().parts_for(op.dy.size());
   return [=](const Context& context) {
     // Each entry has one owner, which adds its rows in order.
     context.team.split(parts, parts, [&](Range /*range*/, int part) {
-      for (int64_t row = 0; row < dy.rows; ++row) {
-        const int64_t entry = *ids[row] - first_id;
-        if (entry < 0 || entry >= dtable.rows || entry % parts != part) continue;
-        for_vectors({0, dy.cols}, [to = dtable[entry], from = dy[row]](auto at)
-                                      SENNIT_INLINE { at.add(to, at.get(from)); });
+      for (int64_t row = 0; row < op.dy.rows; ++row) {
+        const int64_t entry = *op.ids[row] - op.first_id;
+        if (entry < 0 || entry >= op.dtable.rows || entry % parts != part) continue;
+        for_vectors({0, op.dy.cols}, [to = op.dtable[entry], from = op.dy[row]](auto at)
+                                         SENNIT_INLINE { at.add(to, at.get(from)); });
       }
     });
   };
@@ -50,26 +45,21 @@ Work embedding_gradient(Binding& call) {
 
 template <class T>
 Work rotary(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto positions = call.input<std::int32_t>("positions", {x.rows, 1});
-  const auto table = call.input<float>("table");
-  const auto y = call.output<T>("y", like(x));
-  call.require(table.cols > 0 && table.cols % 2 == 0 && x.cols % table.cols == 0,
-               "whole heads of an even size");
-  const float direction = call.attribute<bool>("inverse") ? -1 : 1;
+  const operands::Rotary<T> op(call);
   return [=](const Context& context) {
-    for (int64_t row = 0; row < x.rows; ++row) {
-      if (*positions[row] < 0 || *positions[row] >= table.rows) {
-        fail("position {} is outside the rotary table of {} rows", *positions[row], table.rows);
+    for (int64_t row = 0; row < op.x.rows; ++row) {
+      if (*op.positions[row] < 0 || *op.positions[row] >= op.table.rows) {
+        fail("position {} is outside the rotary table of {} rows", *op.positions[row],
+             op.table.rows);
       }
     }
-    for_rows(context.team, like(y), [&](int64_t row) {
-      const int64_t half = table.cols / 2, width = x.cols;
-      const float* angles = table[*positions[row]];
-      const T* from = x[row];
-      T* to = y[row];
+    for_rows(context.team, like(op.y), [&](int64_t row) {
+      const int64_t half = op.table.cols / 2, width = op.x.cols;
+      const float* angles = op.table[*op.positions[row]];
+      const T* from = op.x[row];
+      T* to = op.y[row];
       for_vectors({0, half}, [&](auto at) SENNIT_INLINE {
-        const Floats cosine = at.get(angles), sine = at.get(angles + half) * splat(direction);
+        const Floats cosine = at.get(angles), sine = at.get(angles + half) * splat(op.direction);
         for (int64_t head = 0; head < width; head += 2 * half) {
           const Floats a = at.get(from + head), b = at.get(from + head + half);
           at.set(to + head, hn::NegMulAdd(b, sine, a * cosine));

@@ -1,8 +1,8 @@
 // Causal attention. cuDNN takes the calls that it can; the kernels here take any type, size,
 // mask and dropout, a tile of scores at a time, and are deterministic as each output has one owner.
-#include "device/attention_reach.h"
 #include "device/cuda/fused_attention.h"
 #include "device/cuda/kernels/tile.cuh"
+#include "device/operands/attention.h"
 
 namespace sennit::cuda {
 namespace {
@@ -41,28 +41,15 @@ struct Strip {
 };
 
 template <class T>
-struct Problem {
-  Problem(Binding& call, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<std::int32_t> key)
-      : q(q), k(k), v(v), mask(call, key), reach(call, q.rows) {
-    length = call.attribute<int>("seq_len");
-    dim = call.attribute<int>("head_dim");
-    call.require(length > 0 && q.rows % length == 0, "whole sequences");
-    call.require(dim > 0 && q.cols % dim == 0 && k.cols % dim == 0, "whole heads");
-    call.require(k.cols > 0 && q.cols % k.cols == 0, "equally many query heads for each KV head");
-    sequences = static_cast<int>(q.rows / length);
-    heads = static_cast<int>(q.cols / dim);
-    group = static_cast<int>(q.cols / k.cols);
-    tiles = static_cast<int>(ceil_div(length, kTile));
-    strips = static_cast<int>(ceil_div(dim, kStrip));
-    scale = call.attribute<float>("scale");
-    first_row = call.attribute("first_row");
-    first_head = call.attribute("first_head");
-  }
+struct Problem : operands::AttentionSettings {
+  template <class Operands>
+  explicit Problem(const Operands& op)
+      : AttentionSettings(op.settings), q(op.q), k(op.k), v(op.v) {}
 
   /// `rest` follow q, k and v in the order of `AttentionShape`.
   Work bind_fused(Binding& call, Matrix<float> statistics, std::vector<Matrix<T>> rest) const {
     FusedAttention::Call fused{
-        {sequences, length, heads, heads / group, dim, scale}, kTypeOf<T>, mask.drops()};
+        {sequences, length, heads, heads / group, dim, scale}, kTypeOf<T>, dropout.drops()};
     fused.has_documents = reach.has_documents();
     fused.has_window = reach.has_window();
     fused.statistics = statistics;
@@ -98,17 +85,13 @@ struct Problem {
     return all[index / heads][index % heads];
   }
 
-  __device__ random::Key mask_key(int sequence, int head, int query) const {
-    return random::fold(random::fold(mask.site_key(), first_head + head),
-                        first_row + int64_t{sequence} * length + query);
+  __device__ random::Key key_of_query(int sequence, int head, int query) const {
+    return mask_key(head, int64_t{sequence} * length + query);
   }
 
   Matrix<T> q, k, v;
-  Dropout mask;
-  Reach reach;
-  int length, dim, sequences, heads, group, tiles, strips;
-  float scale;
-  int64_t first_row, first_head;
+  int tiles = static_cast<int>(ceil_div(length, kTile));
+  int strips = static_cast<int>(ceil_div(dim, kStrip));
 };
 
 template <class T>
@@ -139,12 +122,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       rescale[i] = expf(peak[i] - highest);
       peak[i] = highest;
       total[i] *= rescale[i];
-      const random::Key mask_key = p.mask_key(task.sequence, task.head, query + i);
+      const random::Key mask_key = p.key_of_query(task.sequence, task.head, query + i);
 #pragma unroll
       for (int j = 0; j < kPatch; ++j) {
         const float weight = expf(scores[i][j] - highest);
         total[i] += weight;
-        scores[i][j] = weight * p.mask.factor(mask_key, key + j);
+        scores[i][j] = weight * p.dropout.factor(mask_key, key + j);
       }
     }
     sums.scale_rows(rescale);
@@ -164,32 +147,28 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 Work attention(Binding& call) {
-  const auto q = call.input<T>("q");
-  const auto k = call.input<T>("k", {q.rows, kAny});
-  const auto v = call.input<T>("v", like(k));
-  const Problem<T> p(call, q, k, v, call.optional_input<std::int32_t>("key", {1, 2}));
-  const auto o = call.output<T>("o", like(q));
-  const auto statistics = call.output<float>("statistics", {q.rows, p.heads});
-  if (Work fused = p.bind_fused(call, statistics, {o})) return fused;
-  return [=](const Queue& queue) { launch(queue, p.blocks(p.heads), attend<T>, p, o, statistics); };
+  const operands::Attention<T> op(call);
+  const Problem<T> p(op);
+  if (Work fused = p.bind_fused(call, op.statistics, {op.o})) return fused;
+  return [=](const Queue& queue) {
+    launch(queue, p.blocks(p.heads), attend<T>, p, op.o, op.statistics);
+  };
 }
 
 template <class T>
-struct Gradients {
-  Matrix<T> dout, dq, dk, dv;
-  Matrix<float> statistics;
+struct Gradients : operands::AttentionBackward<T> {
   Matrix<float> deltas;  ///< for each query, the dot product of `o` and its gradient
 };
 
 /// A warp for each row and head.
 template <class T>
-__global__ void __launch_bounds__(kThreads) find_deltas(Problem<T> p, Matrix<T> o, Gradients<T> g) {
+__global__ void __launch_bounds__(kThreads) find_deltas(Problem<T> p, Gradients<T> g) {
   const int64_t row = warp_index() / p.heads;
   const int head = warp_index() % p.heads;
-  if (row >= o.rows) return;
+  if (row >= g.o.rows) return;
   float sum = 0;
   for (int col = head * p.dim + lane_index(); col < (head + 1) * p.dim; col += kWarp) {
-    sum += to_float(o[row][col]) * to_float(g.dout[row][col]);
+    sum += to_float(g.o[row][col]) * to_float(g.dout[row][col]);
   }
   sum = join_lanes(sum, Plus{});
   if (lane_index() == 0) p.of_query(g.deltas, row / p.length, head, row % p.length) = sum;
@@ -218,7 +197,7 @@ __device__ Recomputed recompute(Factors& factors, const Problem<T>& p, const Gra
     const bool exists = query < p.length;
     const float offset = exists ? p.of_query(g.statistics, sequence, head, query) : 0;
     const float delta = exists ? p.of_query(g.deltas, sequence, head, query) : 0;
-    const random::Key mask_key = p.mask_key(sequence, head, query);
+    const random::Key mask_key = p.key_of_query(sequence, head, query);
     const int earliest = p.reach.first_key(sequence, query);
 #pragma unroll
     for (int b = 0; b < kPatch; ++b) {
@@ -226,7 +205,7 @@ __device__ Recomputed recompute(Factors& factors, const Problem<T>& p, const Gra
       float& weight = kByKey ? tile.weights[b][a] : tile.weights[a][b];
       float& slope = kByKey ? tile.slopes[b][a] : tile.slopes[a][b];
       const float probability = expf(weight * p.scale - offset);
-      const float kept = p.mask.factor(mask_key, key);
+      const float kept = p.dropout.factor(mask_key, key);
       const bool seen = exists && earliest <= key && key <= query;
       weight = seen ? probability * kept : 0;
       slope = seen ? p.scale * probability * (slope * kept - delta) : 0;
@@ -266,23 +245,17 @@ __global__ void __launch_bounds__(kThreads, 1) key_gradients(Problem<T> p, Gradi
 
 template <class T>
 Work attention_backward(Binding& call) {
-  const auto dout = call.input<T>("do");
-  const auto q = call.input<T>("q", like(dout));
-  const auto k = call.input<T>("k", {q.rows, kAny});
-  const auto v = call.input<T>("v", like(k));
-  const auto o = call.input<T>("o", like(q));
-  const auto statistics = call.input<float>("statistics", {q.rows, kAny});
-  const Problem<T> p(call, q, k, v, call.optional_input<std::int32_t>("key", {1, 2}));
-  call.require(statistics.cols == p.heads, "a column of 'statistics' for each head");
-  const auto dq = call.output<T>("dq", like(q));
-  const auto dk = call.output<T>("dk", like(k));
-  const auto dv = call.output<T>("dv", like(k));
-  if (Work fused = p.bind_fused(call, statistics, {o, dout, dq, dk, dv})) return fused;
-  call.reserve(statistics.size() * sizeof(float));
+  const operands::AttentionBackward<T> op(call);
+  const Problem<T> p(op);
+  if (Work fused = p.bind_fused(call, op.statistics, {op.o, op.dout, op.dq, op.dk, op.dv})) {
+    return fused;
+  }
+  call.reserve(op.statistics.size() * sizeof(float));
   return [=](const Queue& queue) {
-    const Matrix<float> deltas{reinterpret_cast<float*>(queue.workspace), q.rows, p.heads, p.heads};
-    const Gradients<T> g{dout, dq, dk, dv, statistics, deltas};
-    launch(queue, ceil_div(deltas.size(), kWarps), find_deltas<T>, p, o, g);
+    const Matrix<float> deltas{reinterpret_cast<float*>(queue.workspace), p.q.rows, p.heads,
+                               p.heads};
+    const Gradients<T> g{op, deltas};
+    launch(queue, ceil_div(deltas.size(), kWarps), find_deltas<T>, p, g);
     launch(queue, p.blocks(p.heads), query_gradients<T>, p, g);
     launch(queue, p.blocks(p.heads / p.group), key_gradients<T>, p, g);
   };

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/random.h"
 #include "device/cuda/kernel.h"
 
 // What our kernels are made of. None uses an atomic, so all give the same bits every time.
@@ -233,37 +232,5 @@ Work for_packs(Packs<N> packs, Body body) {
     launch(queue, ceil_div(packs.size(), kThreads), visit_packs<N, Body>, packs, body);
   };
 }
-
-/// A dropout site's mask, as docs/kernels.md defines it.
-class Dropout {
- public:
-  Dropout(const Binding& call, const Matrix<std::int32_t>& key)
-      : key_(key.data),
-        site_(call.attribute("site")),
-        threshold_(random::drop_threshold(call.attribute<double>("rate"))),
-        factor_(static_cast<float>(1 / (1 - call.attribute<double>("rate")))) {
-    call.require(key || !drops(), "a 'key' to drop with");
-  }
-
-  SENNIT_PORTABLE bool drops() const { return threshold_ > 0; }
-
-  __device__ random::Key site_key() const {
-    if (!drops()) return 0;
-    const auto low = static_cast<std::uint32_t>(key_[0]),
-               high = static_cast<std::uint32_t>(key_[1]);
-    return random::fold(random::Key{high} << 32 | low, site_);
-  }
-
-  __device__ float factor(random::Key row_key, int64_t column) const {
-    const auto bits = random::mask_bits(row_key, static_cast<std::uint32_t>(column));
-    return bits < threshold_ ? 0 : factor_;
-  }
-
- private:
-  const std::int32_t* key_;
-  std::uint64_t site_;
-  std::uint32_t threshold_;
-  float factor_;
-};
 
 }  // namespace sennit::cuda

@@ -1,5 +1,6 @@
 // Kernels whose every output element depends on the same element of their inputs.
 #include "device/cuda/kernels/common.cuh"
+#include "device/operands/elementwise.h"
 
 namespace sennit::cuda {
 
@@ -35,8 +36,8 @@ Work fill_any(Binding& call) {
 
 template <class From, class To>
 Work copy_as(Binding& call) {
-  const auto x = call.input<From>("x");
-  return convert(x, call.output<To>("y", like(x)));
+  const operands::Unary<From, To> op(call);
+  return convert(op.x, op.y);
 }
 
 Work copy_bf16(Binding& call) {
@@ -47,14 +48,10 @@ Work copy_bf16(Binding& call) {
 
 template <class T, bool kAdd>
 Work binary(Binding& call) {
-  const auto a = call.input<T>("a");
-  auto b = call.input<T>("b", {kAny, a.cols});
-  const auto y = call.output<T>("y", like(a));
-  call.require(b.rows == a.rows || b.rows == 1, "'b' to have one row, or as many as 'a'");
-  if (b.rows == 1) b.stride = 0;
-  return for_packs(Packs<kPack<T>>(y), [=] __device__(Pack<kPack<T>> at) {
-    const auto as = at.get(a), bs = at.get(b);
-    at.set(y, at.map([&](int i) { return kAdd ? as[i] + bs[i] : as[i] * bs[i]; }));
+  const operands::Binary<T> op(call);
+  return for_packs(Packs<kPack<T>>(op.y), [=] __device__(Pack<kPack<T>> at) {
+    const auto as = at.get(op.a), bs = at.get(op.b);
+    at.set(op.y, at.map([&](int i) { return kAdd ? as[i] + bs[i] : as[i] * bs[i]; }));
   });
 }
 
@@ -85,26 +82,23 @@ struct Power {
 
 template <class T, class Function>
 Work unary(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto y = call.output<T>("y", like(x));
+  const operands::Unary<T> op(call);
   const Function function(call);
-  return for_packs(Packs<kPack<T>>(y), [=] __device__(Pack<kPack<T>> at) {
-    const auto xs = at.get(x);
-    at.set(y, at.map([&](int i) { return function(xs[i]); }));
+  return for_packs(Packs<kPack<T>>(op.y), [=] __device__(Pack<kPack<T>> at) {
+    const auto xs = at.get(op.x);
+    at.set(op.y, at.map([&](int i) { return function(xs[i]); }));
   });
 }
 
 template <class T>
 Work dropout(Binding& call) {
-  const auto x = call.input<T>("x");
-  const Dropout mask(call, call.input<std::int32_t>("key", {1, 2}));
-  const auto y = call.output<T>("y", like(x));
-  const int64_t first_row = call.attribute("first_row");
-  const int64_t first_column = call.attribute("first_column");
-  return for_packs(Packs<kPack<T>>(y), [=] __device__(Pack<kPack<T>> at) {
-    const auto xs = at.get(x);
-    const random::Key key = random::fold(mask.site_key(), first_row + at.row);
-    at.set(y, at.map([&](int i) { return xs[i] * mask.factor(key, first_column + at.col + i); }));
+  const operands::Dropout<T> op(call);
+  return for_packs(Packs<kPack<T>>(op.y), [=] __device__(Pack<kPack<T>> at) {
+    const auto xs = at.get(op.x);
+    const random::Key key = op.row_key(at.row);
+    at.set(op.y, at.map([&](int i) {
+      return xs[i] * op.site.factor(key, op.first_column + at.col + i);
+    }));
   });
 }
 
@@ -140,38 +134,38 @@ __device__ Tangent activate(float x) {
 template <class T, Activation kFunction>
 struct Forward {
   __device__ void operator()(Pack<kPack<T>> at) const {
-    const auto xs = at.get(x), gates = at.get_or(gate, 1);
-    at.set(y, at.map([&](int i) { return activate<kFunction>(xs[i]).value * gates[i]; }));
+    const auto xs = at.get(op.x), gates = at.get_or(op.gate, 1);
+    at.set(op.y, at.map([&](int i) { return activate<kFunction>(xs[i]).value * gates[i]; }));
   }
 
-  Matrix<T> x, gate, y;
+  operands::Activate<T> op;
 };
 
 template <class T, Activation kFunction>
 struct Backward {
   __device__ void operator()(Pack<kPack<T>> at) const {
-    const auto dys = at.get(dy), xs = at.get(x), gates = at.get_or(gate, 1);
+    const auto dys = at.get(op.dy), xs = at.get(op.x), gates = at.get_or(op.gate, 1);
     Floats<kPack<T>> dgates;
-    at.set(dx, at.map([&](int i) {
+    at.set(op.dx, at.map([&](int i) {
       const Tangent f = activate<kFunction>(xs[i]);
       dgates[i] = dys[i] * f.value;
       return dys[i] * gates[i] * f.slope;
     }));
-    if (dgate) at.set(dgate, dgates);
+    if (op.dgate) at.set(op.dgate, dgates);
   }
 
-  Matrix<T> x, gate, dy, dx, dgate;
+  operands::ActivateBackward<T> op;
 };
 
-/// Runs `Body`, made of `x` and `others`, with the call's `function`.
-template <template <class, Activation> class Body, class T, class... Others>
-Work for_function(const Binding& call, Matrix<T> x, Others... others) {
-  const Packs<kPack<T>> packs(x);
+/// Runs `Body` with the call's `function`.
+template <template <class, Activation> class Body, class T, class Operands>
+Work for_function(const Binding& call, const Operands& op) {
+  const Packs<kPack<T>> packs(op.x);
   switch (call.attribute<Activation>("function")) {
-    case Activation::gelu: return for_packs(packs, Body<T, Activation::gelu>{x, others...});
-    case Activation::silu: return for_packs(packs, Body<T, Activation::silu>{x, others...});
-    case Activation::relu: return for_packs(packs, Body<T, Activation::relu>{x, others...});
-    case Activation::tanh: return for_packs(packs, Body<T, Activation::tanh>{x, others...});
+    case Activation::gelu: return for_packs(packs, Body<T, Activation::gelu>{op});
+    case Activation::silu: return for_packs(packs, Body<T, Activation::silu>{op});
+    case Activation::relu: return for_packs(packs, Body<T, Activation::relu>{op});
+    case Activation::tanh: return for_packs(packs, Body<T, Activation::tanh>{op});
   }
   call.require(false, "a known 'function'");
   return {};
@@ -179,18 +173,12 @@ Work for_function(const Binding& call, Matrix<T> x, Others... others) {
 
 template <class T>
 Work activation(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto gate = call.optional_input<T>("gate", like(x));
-  return for_function<Forward>(call, x, gate, call.output<T>("y", like(x)));
+  return for_function<Forward, T>(call, operands::Activate<T>(call));
 }
 
 template <class T>
 Work activation_backward(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto x = call.input<T>("x", like(dy));
-  const auto gate = call.optional_input<T>("gate", like(dy));
-  const auto dx = call.output<T>("dx", like(dy));
-  return for_function<Backward>(call, x, gate, dy, dx, call.optional_output<T>("dgate", like(dy)));
+  return for_function<Backward, T>(call, operands::ActivateBackward<T>(call));
 }
 
 constexpr Kernel kKernels[] = {

@@ -1,5 +1,6 @@
 // Cross-entropy over one slice of the vocabulary.
 #include "device/cuda/kernels/common.cuh"
+#include "device/operands/loss.h"
 
 namespace sennit::cuda {
 namespace {
@@ -24,47 +25,36 @@ __global__ void __launch_bounds__(kThreads) logsumexp_rows(Matrix<T> logits, Mat
 
 template <class T>
 Work logsumexp(Binding& call) {
-  const auto logits = call.input<T>("logits");
-  const auto y = call.output<float>("y", {logits.rows, 1});
-  return [=](const Queue& queue) { launch(queue, logits.rows, logsumexp_rows<T>, logits, y); };
+  const operands::Logsumexp<T> op(call);
+  return [=](const Queue& queue) {
+    launch(queue, op.logits.rows, logsumexp_rows<T>, op.logits, op.y);
+  };
 }
 
 template <class T>
 Work cross_entropy(Binding& call) {
-  const auto logits = call.input<T>("logits");
-  const int64_t rows = logits.rows;
-  const auto targets = call.input<std::int32_t>("targets", {rows, 1});
-  const auto parts = call.input<float>("parts", {kAny, 1});
-  const auto loss = call.output<float>("loss", {rows, 1});
-  const auto lse = call.output<float>("lse", {rows, 1});
-  call.require(rows == 0 || (parts.rows >= rows && parts.rows % rows == 0),
-               "'parts' to stack whole slices");
-  const int64_t first_id = call.attribute("first_id");
-  return for_packs(Packs<1>(loss), [=] __device__(Pack<1> at) {
+  const operands::CrossEntropy<T> op(call);
+  const int64_t rows = op.logits.rows;
+  return for_packs(Packs<1>(op.loss), [=] __device__(Pack<1> at) {
     float peak = kLowest, sum = 0;
-    for (int64_t i = at.row; i < parts.rows; i += rows) peak = fmaxf(peak, *parts[i]);
-    for (int64_t i = at.row; i < parts.rows; i += rows) sum += expf(*parts[i] - peak);
+    for (int64_t i = at.row; i < op.parts.rows; i += rows) peak = fmaxf(peak, *op.parts[i]);
+    for (int64_t i = at.row; i < op.parts.rows; i += rows) sum += expf(*op.parts[i] - peak);
     const float joined = peak + logf(sum);
-    const int64_t column = *targets[at.row] - first_id;
-    const bool held = column >= 0 && column < logits.cols;
-    *loss[at.row] = held ? joined - to_float(logits[at.row][column]) : 0;
-    *lse[at.row] = joined;
+    const int64_t column = *op.targets[at.row] - op.first_id;
+    const bool held = column >= 0 && column < op.logits.cols;
+    *op.loss[at.row] = held ? joined - to_float(op.logits[at.row][column]) : 0;
+    *op.lse[at.row] = joined;
   });
 }
 
 template <class T>
 Work cross_entropy_backward(Binding& call) {
-  const auto dloss = call.input<float>("dloss", {kAny, 1});
-  const auto logits = call.input<T>("logits", {dloss.rows, kAny});
-  const auto targets = call.optional_input<std::int32_t>("targets", like(dloss));
-  const auto lse = call.input<float>("lse", like(dloss));
-  const auto dlogits = call.output<T>("dlogits", like(logits));
-  const int64_t first_id = call.attribute("first_id");
-  return for_packs(Packs<kPack<T>>(logits), [=] __device__(Pack<kPack<T>> at) {
-    const auto xs = at.get(logits);
-    const float weight = *dloss[at.row], offset = *lse[at.row];
-    const int64_t hot = targets ? *targets[at.row] - first_id - at.col : -1;
-    at.set(dlogits,
+  const operands::CrossEntropyBackward<T> op(call);
+  return for_packs(Packs<kPack<T>>(op.logits), [=] __device__(Pack<kPack<T>> at) {
+    const auto xs = at.get(op.logits);
+    const float weight = *op.dloss[at.row], offset = *op.lse[at.row];
+    const int64_t hot = op.hot_column(at.row) - at.col;
+    at.set(op.dlogits,
            at.map([&](int i) { return weight * (expf(xs[i] - offset) - (i == hot ? 1 : 0)); }));
   });
 }

@@ -1,6 +1,6 @@
 // Layer and RMS norm, and the sums over rows that give the gradients of gains and biases.
 #include "device/cuda/kernels/common.cuh"
-#include "device/head_rows.h"
+#include "device/operands/norm.h"
 
 namespace sennit::cuda {
 namespace {
@@ -51,7 +51,7 @@ Work add_column_sums(Binding& call, int64_t rows, Matrix<float> total, Term term
 }
 
 template <class T>
-Work add_heads(Binding& call, HeadRows heads, Matrix<T> x, Matrix<float> total) {
+Work add_heads(Binding& call, operands::HeadRows heads, Matrix<T> x, Matrix<float> total) {
   return add_column_sums<kPack<T>>(
       call, heads.extent.rows, total,
       [=] __device__(Pack<kPack<T>> at) { return at.get(heads.at(x, at.row).data); });
@@ -59,9 +59,9 @@ Work add_heads(Binding& call, HeadRows heads, Matrix<T> x, Matrix<float> total) 
 
 template <class T>
 Work column_sum(Binding& call) {
-  const auto x = call.input<T>("x");
-  return add_column_sums<kPack<T>>(call, x.rows, call.output<float>("y", {1, x.cols}),
-                                   [=] __device__(Pack<kPack<T>> at) { return at.get(x); });
+  const operands::ColumnSum<T> op(call);
+  return add_column_sums<kPack<T>>(call, op.x.rows, op.y,
+                                   [=] __device__(Pack<kPack<T>> at) { return at.get(op.x); });
 }
 
 /// A norm gives each head to a warp, as the one row of `x`, and its lanes take the same packs in
@@ -82,24 +82,21 @@ __device__ float row_mean(const Matrix<T>& x, Term term) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    normalize(HeadRows heads, Matrix<T> x, const T* gain, Matrix<T> bias, Matrix<T> residual,
-              Matrix<T> y, Matrix<float> statistics, Matrix<T> sum, float eps, bool centered) {
+__global__ void __launch_bounds__(kThreads) normalize(operands::Norm<T> op) {
   using At = Pack<kPack<T>>;
   const int64_t head = warp_index();
-  if (head >= heads.extent.rows) return;
-  x = heads.at(x, head);
-  y = heads.at(y, head);
-  if (residual) {
-    residual = heads.at(residual, head);
-    sum = heads.at(sum, head);
+  if (head >= op.heads.extent.rows) return;
+  Matrix<T> x = op.heads.at(op.x, head);
+  const Matrix<T> y = op.heads.at(op.y, head);
+  if (op.residual) {
+    const Matrix<T> residual = op.heads.at(op.residual, head), sum = op.heads.at(op.sum, head);
     for_own_packs(x, [&](At at) {
       const auto xs = at.get(x), residuals = at.get(residual);
       at.set(sum, at.map([&](int i) { return xs[i] + residuals[i]; }));
     });
     x = sum;
   }
-  const float mean = !centered ? 0 : row_mean(x, [&](At at) {
+  const float mean = !op.centered ? 0 : row_mean(x, [&](At at) {
     const auto xs = at.get(x);
     return at.sum([&](int i) { return xs[i]; });
   });
@@ -107,49 +104,34 @@ __global__ void __launch_bounds__(kThreads)
     const auto xs = at.get(x);
     return at.sum([&](int i) { return (xs[i] - mean) * (xs[i] - mean); });
   });
-  const float scale = 1 / sqrtf(variance + eps);
+  const float scale = 1 / sqrtf(variance + op.eps);
   for_own_packs(x, [&](At at) {
-    const auto xs = at.get(x), gains = at.get(gain), biases = at.get_or(bias, 0);
+    const auto xs = at.get(x), gains = at.get(op.gain), biases = at.get_or(op.bias, 0);
     at.set(y, at.map([&](int i) { return fmaf((xs[i] - mean) * scale, gains[i], biases[i]); }));
   });
-  if (lane_index() < 2)
-    heads.pair_at(statistics, head)[lane_index()] = lane_index() == 0 ? mean : scale;
+  float* kept = op.heads.pair_at(op.statistics, head);
+  if (lane_index() < 2) kept[lane_index()] = lane_index() == 0 ? mean : scale;
 }
 
 template <class T>
 Work norm(Binding& call) {
-  const auto x = call.input<T>("x");
-  const auto gain = call.input<T>("gain", {1, kAny});
-  const HeadRows heads(call, like(x), gain.cols);
-  const auto bias = call.optional_input<T>("bias", like(gain));
-  const auto residual = call.optional_input<T>("residual", like(x));
-  const auto y = call.output<T>("y", like(x));
-  const auto statistics = call.output<float>("statistics", {x.rows, 2 * heads.in_row});
-  const auto sum = call.optional_output<T>("sum", like(x));
-  call.require(residual || !sum, "a 'residual' to give a 'sum'");
-  const auto eps = call.attribute<float>("eps");
-  const auto centered = call.attribute<bool>("centered");
+  const operands::Norm<T> op(call);
   return [=](const Queue& queue) {
-    launch(queue, ceil_div(heads.extent.rows, kWarps), normalize<T>, heads, x, gain.data, bias,
-           residual, y, statistics, sum ? sum : y, eps, centered);
+    launch(queue, ceil_div(op.heads.extent.rows, kWarps), normalize<T>, op);
   };
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    normalize_backward(HeadRows heads, Matrix<T> dy, Matrix<T> x, const T* gain,
-                       Matrix<float> statistics, Matrix<T> addend, Matrix<T> dx, bool centered) {
+__global__ void __launch_bounds__(kThreads) normalize_backward(operands::NormBackward<T> op) {
   using At = Pack<kPack<T>>;
   const int64_t head = warp_index();
-  if (head >= heads.extent.rows) return;
-  dy = heads.at(dy, head);
-  x = heads.at(x, head);
-  addend = heads.at(addend, head);
-  dx = heads.at(dx, head);
-  const float* pair = heads.pair_at(statistics, head);
+  if (head >= op.heads.extent.rows) return;
+  const Matrix<T> dy = op.heads.at(op.dy, head), x = op.heads.at(op.x, head), gain = op.gain;
+  const Matrix<T> addend = op.heads.at(op.addend, head), dx = op.heads.at(op.dx, head);
+  const float* pair = op.heads.pair_at(op.statistics, head);
   const float mean = pair[0], scale = pair[1];
   // The gradient loses its components along the directions that the norm removes.
-  const float along_ones = !centered ? 0 : row_mean(x, [&](At at) {
+  const float along_ones = !op.centered ? 0 : row_mean(x, [&](At at) {
     const auto dys = at.get(dy), gains = at.get(gain);
     return at.sum([&](int i) { return dys[i] * gains[i]; });
   });
@@ -168,29 +150,20 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 Work norm_backward(Binding& call) {
-  const auto dy = call.input<T>("dy");
-  const auto x = call.input<T>("x", like(dy));
-  const auto gain = call.input<T>("gain", {1, kAny});
-  const HeadRows heads(call, like(x), gain.cols);
-  const auto statistics = call.input<float>("statistics", {x.rows, 2 * heads.in_row});
-  const auto addend = call.optional_input<T>("addend", like(x));
-  const auto dx = call.output<T>("dx", like(x));
-  const auto dgain = call.optional_output<float>("dgain", like(gain));
-  const auto dbias = call.optional_output<float>("dbias", like(gain));
-  const auto centered = call.attribute<bool>("centered");
-  const Work add_dbias = add_heads(call, heads, dy, dbias);
-  const Work add_dgain =
-      add_column_sums<kPack<T>>(call, heads.extent.rows, dgain, [=] __device__(Pack<kPack<T>> at) {
-        const float* pair = heads.pair_at(statistics, at.row);
+  const operands::NormBackward<T> op(call);
+  const Work add_dbias = add_heads(call, op.heads, op.dy, op.dbias);
+  const Work add_dgain = add_column_sums<kPack<T>>(
+      call, op.heads.extent.rows, op.dgain, [=] __device__(Pack<kPack<T>> at) {
+        const float* pair = op.heads.pair_at(op.statistics, at.row);
         const float mean = pair[0], scale = pair[1];
-        const auto dys = at.get(heads.at(dy, at.row).data), xs = at.get(heads.at(x, at.row).data);
+        const auto dys = at.get(op.heads.at(op.dy, at.row).data);
+        const auto xs = at.get(op.heads.at(op.x, at.row).data);
         return at.map([&](int i) { return dys[i] * ((xs[i] - mean) * scale); });
       });
   return [=](const Queue& queue) {
     add_dgain(queue);  // first, since `dx` may overwrite `dy`
     add_dbias(queue);
-    launch(queue, ceil_div(heads.extent.rows, kWarps), normalize_backward<T>, heads, dy, x,
-           gain.data, statistics, addend, dx, centered);
+    launch(queue, ceil_div(op.heads.extent.rows, kWarps), normalize_backward<T>, op);
   };
 }
 

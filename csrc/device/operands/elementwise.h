@@ -1,0 +1,69 @@
+#pragma once
+
+#include "device/operands/dropout_site.h"
+
+namespace sennit::operands {
+
+template <class T, class To = T>
+struct Unary {
+  explicit Unary(CallReader& call) : x(call.input<T>("x")), y(call.output<To>("y", like(x))) {}
+
+  Matrix<T> x;
+  Matrix<To> y;
+};
+
+/// A `b` of one row stands for as many as `a` has.
+template <class T>
+struct Binary {
+  explicit Binary(CallReader& call)
+      : a(call.input<T>("a")),
+        b(call.input<T>("b", {kAny, a.cols})),
+        y(call.output<T>("y", like(a))) {
+    call.require(b.rows == a.rows || b.rows == 1, "'b' to have one row, or as many as 'a'");
+    if (b.rows == 1) b.stride = 0;
+  }
+
+  Matrix<T> a, b, y;
+};
+
+template <class T>
+struct Dropout {
+  explicit Dropout(CallReader& call)
+      : x(call.input<T>("x")),
+        y(call.output<T>("y", like(x))),
+        site(call, call.input<std::int32_t>("key", {1, 2})),
+        first_row(call.attribute("first_row")),
+        first_column(call.attribute("first_column")) {}
+
+  SENNIT_PORTABLE random::Key row_key(std::int64_t row) const {
+    return random::fold(site.key(), first_row + row);
+  }
+
+  Matrix<T> x, y;
+  DropoutSite site;
+  std::int64_t first_row, first_column;
+};
+
+template <class T>
+struct Activate {
+  explicit Activate(CallReader& call)
+      : x(call.input<T>("x")),
+        gate(call.optional_input<T>("gate", like(x))),
+        y(call.output<T>("y", like(x))) {}
+
+  Matrix<T> x, gate, y;
+};
+
+template <class T>
+struct ActivateBackward {
+  explicit ActivateBackward(CallReader& call)
+      : dy(call.input<T>("dy")),
+        x(call.input<T>("x", like(dy))),
+        gate(call.optional_input<T>("gate", like(dy))),
+        dx(call.output<T>("dx", like(dy))),
+        dgate(call.optional_output<T>("dgate", like(dy))) {}
+
+  Matrix<T> dy, x, gate, dx, dgate;
+};
+
+}  // namespace sennit::operands
