@@ -181,6 +181,8 @@ Trial try_layout(const Job& job, const Cluster& cluster, const Target& target, c
     Prices prices(cluster, job.config.run, compiler.layout);
     Pipeline pipeline(compiler, prices);
     for (int at = 0; at < compiler.layout.mesh.pipeline; ++at) {
+      // A run that is being refused searches within its own cap.
+      if (!fits({0, least_program_bytes(compiler, at), 0})) return trial;
       auto [outline, demand] = outlines.at(at);
       trial.instructions += std::ssize(outline.instructions);
       if (!fits(demand.total())) return trial;

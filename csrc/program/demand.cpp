@@ -9,6 +9,11 @@ namespace {
 /// outline of each pipeline rank.
 constexpr std::int64_t kBytesLinked = 1536, kBytesOutlined = 1024;
 
+/// Of an instruction of an outline, which is linked into `steps`.
+std::int64_t instruction_bytes(const Compiler& compiler, std::int64_t steps) {
+  return kBytesLinked * steps + kBytesOutlined * compiler.layout.mesh.pipeline;
+}
+
 }  // namespace
 
 std::int64_t Demand::beside_arenas() const { return checked_add(program, checkpoints); }
@@ -34,6 +39,18 @@ Demand demand_of(const State& state, const CheckpointConfig& checkpoint) {
   return demand;
 }
 
+std::int64_t least_program_bytes(const Compiler& compiler, int pipeline_rank) {
+  std::int64_t bytes = 0;
+  for (const Action& action : compiler.schedule.ranks[pipeline_rank]) {
+    const Range stage = compiler.stages[action.stage];
+    for (auto block = static_cast<int>(stage.begin); block < stage.end; ++block) {
+      const Routine& routine = compiler.blocks[block]->routines[index_of(action.phase)];
+      if (!routine.steps.empty()) bytes += instruction_bytes(compiler, std::ssize(routine.steps));
+    }
+  }
+  return bytes;
+}
+
 Demand demand_of(const Compiler& compiler, const Program& outline,
                  const CheckpointConfig& checkpoint) {
   const Mesh& mesh = compiler.layout.mesh;
@@ -41,8 +58,8 @@ Demand demand_of(const Compiler& compiler, const Program& outline,
   demand.arenas = outline.arena_bytes;
   for (const Instruction& instruction : outline.instructions) {
     const auto* call = std::get_if<Call>(&instruction.action);
-    demand.program += kBytesLinked * (call != nullptr ? std::ssize(call->routine->steps) : 1) +
-                      kBytesOutlined * mesh.pipeline;
+    demand.program +=
+        instruction_bytes(compiler, call != nullptr ? std::ssize(call->routine->steps) : 1);
   }
   return demand;
 }

@@ -19,6 +19,10 @@ struct Demand {
 /// Of the state alone.
 Demand demand_of(const State& state, const CheckpointConfig& checkpoint);
 
+/// What the calls add to `Demand::program`. It is known before the outline, which may be too large
+/// to make.
+std::int64_t least_program_bytes(const Compiler& compiler, int pipeline_rank);
+
 Demand demand_of(const Compiler& compiler, const Program& outline,
                  const CheckpointConfig& checkpoint);
 

@@ -115,10 +115,15 @@ def test_the_cap_holds_from_import_to_export_and_gradients_spill_to_meet_it():
 def test_the_cap_counts_the_program_and_holds_at_what_a_refusal_asks_for():
     many = {"train.global_batch": 2048, "train.micro_batch": 1, "train.steps": 1, "run.threads": 1}
     words = ["train", write_config(many, MODES["optimizer"], {"checkpoint.every": 0})]
-    said, peak = run_measured(*words, "offload.host_memory=200MiB", status=2)
-    assert peak < 200
-    asked = float(re.search(r"needs ([\d.]+) MiB; .*raise train.micro_batch", said)[1]) + 2
-    assert 200 < run_measured(*words, f"offload.host_memory={asked:.0f}MiB")[1] < asked
+
+    def asked_under(cap):
+        said, peak = run_measured(*words, f"offload.host_memory={cap:.0f}MiB", status=2)
+        assert peak < cap
+        return float(re.search(r"needs ([\d.]+) MiB.*raise train.micro_batch", said)[1]) + 2
+
+    # The first refusals come before the program is made, and so know only a part of the need.
+    asked = asked_under(max(asked_under(cap) for cap in (100, 130, 160, 200, 250)))
+    assert 250 < run_measured(*words, f"offload.host_memory={asked:.0f}MiB")[1] < asked
 
 
 @pytest.mark.parametrize(
@@ -134,7 +139,7 @@ def test_the_cap_counts_the_program_and_holds_at_what_a_refusal_asks_for():
         ),
         (
             MODES["cpu"] | VAST,
-            r"rank 0 needs .* of host memory for its state alone, and .* is free",
+            r"rank 0 needs .* of host memory for its state and program alone, and .* is free",
         ),
         ({"offload.parameters": "nvme"}, "offload.parameters is nvme, which needs offload.dir"),
         ({"offload.device_share": 0.5}, "applies only where offload.optimizer"),

@@ -77,8 +77,9 @@ Layout Engine::settle_layout(const Room& room, Purpose purpose) {
     least = trial.emplace(model_, resolved, config.optimizer, purpose, at.data, at.tensor)
                 .state(at.pipeline);
   });
-  // A program grows with its state, so one that is far too large would not even compile.
+  // A program grows with its state and its calls, so one that is far too large would not compile.
   Demand demand = demand_of(least, config.checkpoint);
+  demand.program = least_program_bytes(*trial, at.pipeline);
   for (const Home& home : least.homes) {
     if (may_spill && home.gradients) {
       demand.arenas[static_cast<int>(Tier::nvme)] -= least.buffers[home.gradients.buffer].bytes;

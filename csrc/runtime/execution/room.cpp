@@ -80,6 +80,7 @@ void check_drives(const Room& room, std::int64_t file_bytes, std::string_view wh
 void check_tiers(const Room& room, const Demand& demand, Part part) {
   const TierBytes& arenas = demand.arenas;
   const std::string_view what = part == Part::state ? " for its state alone" : "";
+  const std::string_view on_host = part == Part::state ? " for its state and program alone" : "";
   World& world = room.world;
   const Device& device = *room.backend.device;
   const OffloadConfig& offload = room.config.offload;
@@ -97,13 +98,13 @@ void check_tiers(const Room& room, const Demand& demand, Part part) {
     if (const std::int64_t peak = cpu::resident_memory() + need;
         offload.host_memory && peak > *offload.host_memory) {
       refuse("offload.host_memory is {}, but rank {} needs {}{}; raise it, or {}",
-             format_bytes(*offload.host_memory), world.rank(), format_bytes(peak), what,
+             format_bytes(*offload.host_memory), world.rank(), format_bytes(peak), on_host,
              relieve_host(room, demand, part));
     }
     if (const std::int64_t has = device.available(Tier::host) * world.local_size();
         all_need > has) {
       refuse("{} {} of host memory{}, and {} is free; {}", ranks_here(world),
-             format_bytes(all_need), what, format_bytes(has), relieve_host(room, demand, part));
+             format_bytes(all_need), on_host, format_bytes(has), relieve_host(room, demand, part));
     }
     if (file_bytes > 0) check_drives(room, file_bytes, what);
   });
