@@ -22,6 +22,8 @@ inline constexpr std::string_view kWeightSlot = "weight";
 struct Piece {
   std::string parameter, slot;
   Box box;
+  /// If a save takes the values from where they live: how far that is from the start of a page.
+  std::optional<std::int64_t> address;
 };
 
 /// By parameter. Each has one or two dimensions.

@@ -1,9 +1,8 @@
 #include "checkpoint/delivery.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "storage/page_buffer.h"
+#include "storage/page_writer.h"
 
 namespace sennit {
 namespace {
@@ -19,14 +18,8 @@ void send_chunks(World& world, const std::string& path, int to) {
 }
 
 void store_chunks(World& world, const std::string& path, int from, std::string& chunk) {
-  File file = File::create_direct(path);
-  PageBuffer buffer;
-  for (std::int64_t at = 0; !chunk.empty(); chunk = world.receive(from)) {
-    const std::span<std::byte> aligned = buffer.take(std::ssize(chunk));
-    std::memcpy(aligned.data(), chunk.data(), chunk.size());
-    file.write(at, aligned);
-    at += std::ssize(chunk);
-  }
+  PageWriter file(path);
+  for (; !chunk.empty(); chunk = world.receive(from)) file.append(bytes_of(chunk));
   file.finish();
 }
 

@@ -72,7 +72,7 @@ IndexPage append_page(std::span<const IndexEntry> entries, std::string& contents
 std::string list_pieces(std::span<const Piece> pieces, std::span<const std::int64_t> offsets) {
   std::string list;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
-    const auto& [parameter, slot, box] = pieces[i];
+    const auto& [parameter, slot, box, address] = pieces[i];
     if (box.empty()) continue;
     const ListedPiece listed{box, offsets[i], parameter.size(), slot.size()};
     list.append(reinterpret_cast<const char*>(&listed), sizeof listed);

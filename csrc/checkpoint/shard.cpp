@@ -1,6 +1,7 @@
 #include "checkpoint/shard.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "checkpoint/verified_read.h"
@@ -37,42 +38,73 @@ std::vector<RangeChecksum> read_table(const File& file, const Extent& extent) {
   return table;
 }
 
+std::int64_t bytes_in(const Piece& piece) {
+  return piece.box.empty() ? 0 : piece.box.size() * size_of(DType::f32);
+}
+
+/// What moves a piece from `offset` to where it can be written without a copy.
+std::int64_t gap_before(const Piece& piece, std::int64_t offset) {
+  if (!piece.address || bytes_in(piece) < PageWriter::kLeastUncopied) return 0;
+  return (round_up(offset, kDirectAlignment) - offset + *piece.address) % kDirectAlignment;
+}
+
 }  // namespace
 
 ShardLayout lay_out_shard(std::span<const Piece> pieces) {
+  // Places count from the first value until the header is known, which fills whole pages.
+  ShardLayout layout{.ends = {0}};
+  std::vector<std::int64_t>& ends = layout.ends;
   std::vector<StoredTensor> tensors;
-  std::vector<std::int64_t> ends = {0};  // counted from the first value
-  for (const Piece& piece : pieces) {
-    if (piece.box.empty()) continue;
-    tensors.push_back({fmt::format("{}/{}{}", piece.parameter, piece.slot, format_box(piece.box)),
-                       "F32",
-                       {piece.box.rows.size(), piece.box.cols.size()}});
-    const std::int64_t end = ends.back() + piece.box.size() * size_of(DType::f32);
+  const auto add = [&](StoredTensor tensor, std::int64_t bytes) {
+    tensors.push_back(std::move(tensor));
+    const std::int64_t end = ends.back() + bytes;
     while (ends.back() < end) ends.push_back(std::min(end, round_up(ends.back() + 1, kRangeBytes)));
+  };
+  for (const Piece& piece : pieces) {
+    if (const std::int64_t gap = gap_before(piece, ends.back())) {
+      layout.gaps.push_back({ends.back(), ends.back() + gap});
+      add({fmt::format("padding {}", layout.gaps.size()), "U8", {gap}}, gap);
+    }
+    layout.offsets.push_back(ends.back());
+    if (piece.box.empty()) continue;
+    add({fmt::format("{}/{}{}", piece.parameter, piece.slot, format_box(piece.box)),
+         "F32",
+         {piece.box.rows.size(), piece.box.cols.size()}},
+        bytes_in(piece));
   }
   tensors.push_back({"checksums", "U8", {std::ssize(ends), sizeof(RangeChecksum)}});
 
-  ShardLayout layout{lay_out_safetensors(tensors, {})};
-  for (const std::int64_t end : ends) layout.ends.push_back(std::ssize(layout.header) + end);
-  auto tensor = tensors.begin();
-  for (const Piece& piece : pieces) {
-    layout.offsets.push_back(tensor->bytes.begin);
-    if (!piece.box.empty()) ++tensor;
-  }
+  layout.header = lay_out_safetensors(tensors, {});
+  const std::int64_t start = std::ssize(layout.header);
+  for (std::int64_t& end : ends) end += start;
+  for (std::int64_t& offset : layout.offsets) offset += start;
+  for (Range& gap : layout.gaps) gap = {start + gap.begin, start + gap.end};
   return layout;
 }
 
 ShardWriter::ShardWriter(const std::string& path, const ShardLayout& layout)
-    : layout_(layout), file_(File::create_direct(path)) {
+    : layout_(layout), file_(path), gaps_(layout.gaps) {
   table_.reserve(layout.ends.size());
-  append(bytes_of(layout.header));
+  copy(bytes_of(layout.header));
 }
 
 void ShardWriter::append(Bytes values) {
-  expect(position_ + std::ssize(values) <= layout_.ends.back(), "the values fit their shard");
-  // Hashed first, while they are still in the cache.
-  std::int64_t at = position_;
-  for (Bytes rest = values; !rest.empty();) {
+  static constexpr std::array<std::byte, kDirectAlignment> kZeros{};
+  for (; !gaps_.empty() && gaps_[0].begin < file_.size() + std::ssize(values);
+       gaps_ = gaps_.subspan(1)) {
+    const std::int64_t before = gaps_[0].begin - file_.size();
+    copy(values.first(before));
+    copy(Bytes(kZeros).first(gaps_[0].size()));
+    values = values.subspan(before);
+  }
+  copy(values);
+}
+
+void ShardWriter::copy(Bytes bytes) {
+  std::int64_t at = file_.size();
+  expect(at + std::ssize(bytes) <= layout_.ends.back(), "the values fit their shard");
+  // Hashed first, while staged values are still in the cache.
+  for (Bytes rest = bytes; !rest.empty();) {
     const std::int64_t end = layout_.ends[table_.size()];
     const Bytes part = rest.first(std::min(std::ssize(rest), end - at));
     range_.add(part);
@@ -80,16 +112,15 @@ void ShardWriter::append(Bytes values) {
     rest = rest.subspan(part.size());
     if (at == end) table_.push_back({end, range_.take()});
   }
-  file_.write(position_, values);
-  position_ = at;
+  file_.append(bytes);
 }
 
 Extent ShardWriter::finish() {
   expect(is_full(), "a shard has all its values");
   const Bytes rows = std::as_bytes(std::span(table_));
-  file_.write(position_, rows);
+  file_.append(rows);
   file_.finish();
-  return {position_, std::ssize(rows), checksum(rows)};
+  return {layout_.ends.back(), std::ssize(rows), checksum(rows)};
 }
 
 ShardReader::ShardReader(std::string directory, std::span<const ShardEntry> shards)

@@ -12,7 +12,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/recently_used.h"
 #include "storage/checksum.h"
-#include "storage/file.h"
+#include "storage/page_writer.h"
 
 namespace sennit {
 
@@ -30,11 +30,11 @@ struct ShardLayout {
   std::string header;
   std::vector<std::int64_t> offsets;  ///< of each piece
   std::vector<std::int64_t> ends;     ///< of the ranges, from the header's on
+  std::vector<Range> gaps;            ///< of zeros, which spare the piece behind each a copy
 };
 
 ShardLayout lay_out_shard(std::span<const Piece> pieces);
 
-/// Writes a shard. Values that come in whole, aligned pages go to the disk without a copy.
 class ShardWriter {
  public:
   /// `layout` outlives the writer.
@@ -42,14 +42,16 @@ class ShardWriter {
 
   /// The pieces' values, end to end, in parts of any size.
   void append(Bytes values);
-  bool is_full() const { return position_ == layout_.ends.back(); }
+  /// Instead of `append`: what follows the header in a shard of this layout, gaps and all.
+  void copy(Bytes bytes);
+  bool is_full() const { return file_.size() == layout_.ends.back(); }
   /// Syncs the file, and returns where its table lies.
   Extent finish();
 
  private:
   const ShardLayout& layout_;
-  File file_;
-  std::int64_t position_ = 0;
+  PageWriter file_;
+  std::span<const Range> gaps_;  ///< still to come
   RunningChecksum range_;
   std::vector<RangeChecksum> table_;
 };

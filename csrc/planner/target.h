@@ -8,7 +8,8 @@ namespace sennit {
 inline Target cpu_target(const RunConfig& run) {
   return {.dtype = run.precision == Precision::bf16 ? DType::bf16 : DType::f32,
           .row_padding = 64,
-          .micro_batch_tokens = 2048};
+          .micro_batch_tokens = 2048,
+          .is_host = true};
 }
 
 inline Target cuda_target(const RunConfig& run) {

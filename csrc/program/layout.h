@@ -20,6 +20,11 @@ struct Target {
   std::int64_t row_padding = 0;
   std::int64_t micro_batch_tokens = 2048;  ///< enough to keep it busy
   std::int64_t loss_rows = 0;              ///< in a chunk of the logits; 0 chooses
+  bool is_host = false;                    ///< the device is the host's own cores
+
+  bool host_reaches(Tier tier) const {
+    return tier == Tier::host || (is_host && tier == Tier::device);
+  }
 };
 
 /// Where state lives between its uses.

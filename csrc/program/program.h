@@ -61,8 +61,8 @@ enum class Transfer : std::uint8_t { all_gather, reduce_scatter, all_reduce, sen
 /// From the first operand to the second, which may lie in another tier.
 struct Copy {};
 
-/// Hands a staged tile of fp32 values, the first operand, to storage. Each other operand is bf16
-/// values in the upper half of their place in the tile, which are widened first.
+/// Hands fp32 values that the host can address, the first operand, to storage. In a staged tile,
+/// each other operand is bf16 values in the upper half of their place, which are widened first.
 struct Write {};
 
 /// A whole routine, with an operand for each slot of its frame. Linking cuts it into its steps.

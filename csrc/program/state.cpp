@@ -48,6 +48,13 @@ Home plan_home(State& state, const Layout& layout, const ParameterGroup& group, 
   return home;
 }
 
+bool needs_staging(const State& state, const Target& target) {
+  return std::ranges::any_of(state.saved(), [&](const Segment& segment) {
+    const Store& store = segment.home->*segment.store;
+    return store.dtype != DType::f32 || !target.host_reaches(state.buffers[store.buffer].tier);
+  });
+}
+
 }  // namespace
 
 std::int64_t batch_offset(BatchField field, std::int64_t tokens) {
@@ -90,7 +97,9 @@ State plan_state(const Model& model, const Layout& layout, const Groups& groups,
     state.homes.push_back(plan_home(state, layout, groups.all[index], {index, holders}, at));
   }
 
-  state.staging = add(state, {Role::fixture, kStagingBytes, Tier::host});
+  if (needs_staging(state, layout.target)) {
+    state.staging = add(state, {Role::fixture, kStagingBytes, Tier::host});
+  }
   for (const Constant& constant : model.constants) {
     state.constants.push_back(add(state, {Role::fixture, constant.shape.size() * 4}));
   }

@@ -64,8 +64,10 @@ struct State {
   std::vector<Home> homes;
   std::vector<int> constants;
   int batch = -1, host_batch = -1, totals = -1, host_totals = -1;
-  int staging = -1;  ///< host memory, through which a snapshot passes a tile at a time
-  int logits = -1;   ///< when sampling
+  /// Host memory, through which a snapshot passes a tile at a time. There is none if storage can
+  /// take all that is saved from where it lives.
+  int staging = -1;
+  int logits = -1;  ///< when sampling
 
   /// Null if the rank does not have the group.
   const Home* home_of(int group) const;

@@ -1,19 +1,35 @@
 // The snapshot follows the updates in their own order, on its own stream. So the waits that are
 // derived let it start behind the first update, and hold back no more of the next step than the
-// updates of what it has yet to copy.
+// updates of what it has yet to take.
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "program/passes/passes.h"
 
 namespace sennit::passes {
+namespace {
 
-void take_snapshot(const Context& context, Program& program) {
-  const State& state = context.state;
-  const std::vector<Segment> segments = state.saved();
-  if (context.compiler.purpose != Purpose::train || segments.empty()) return;
-  const int stream = program.snapshot_stream = program.stream({"snapshot"});
+/// A write of these takes milliseconds, so that the watchdog sees a long save move.
+constexpr std::int64_t kMostElements = 8 * kMiB;
+
+void write_in_place(std::span<const Segment> segments, Program& program) {
+  for (const auto& [home, member, store] : segments) {
+    const Range owned = home->owned[member];
+    for (std::int64_t first = owned.begin; first < owned.end; first += kMostElements) {
+      const Range tile = intersect(owned, {first, first + kMostElements});
+      program.instructions.push_back({Write{},
+                                      {(home->*store).at(tile, Access::read)},
+                                      program.snapshot_stream,
+                                      {.group = home->group}});
+    }
+  }
+}
+
+void write_staged(const State& state, std::span<const Segment> segments, Program& program) {
+  const int stream = program.snapshot_stream;
   const std::int64_t capacity = state.buffers[state.staging].bytes / size_of(DType::f32);
 
   std::int64_t filled = 0;
@@ -45,6 +61,16 @@ void take_snapshot(const Context& context, Program& program) {
     }
   }
   if (filled > 0) write(segments.back().home->group);
+}
+
+}  // namespace
+
+void take_snapshot(const Context& context, Program& program) {
+  const std::vector<Segment> segments = context.state.saved();
+  if (context.compiler.purpose != Purpose::train || segments.empty()) return;
+  program.snapshot_stream = program.stream({"snapshot"});
+  if (context.state.staging < 0) return write_in_place(segments, program);
+  write_staged(context.state, segments, program);
 }
 
 }  // namespace sennit::passes

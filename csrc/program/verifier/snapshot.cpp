@@ -22,8 +22,10 @@ class SnapshotCheck {
       begun = true;
       if (std::holds_alternative<Copy>(instruction.action)) {
         stage(instruction.operands[0], instruction.operands[1]);
+      } else if (subject_.state.staging < 0) {
+        write_in_place(instruction.operands);
       } else {
-        write(instruction.operands);
+        write_staged(instruction.operands);
       }
     }
     if (segment_ < segments_.size() || staged_ > 0) {
@@ -32,27 +34,41 @@ class SnapshotCheck {
   }
 
  private:
-  void stage(const Operand& from, const Operand& to) {
+  /// Returns how many elements it is.
+  std::int64_t take(const Operand& from) {
     if (segment_ == segments_.size()) subject_.reject(index_, "saves more than the rank owns");
     const auto& [home, member, field] = segments_[segment_];
     const Store& store = home->*field;
     const Range owned = home->owned[member], elements = subject_.elements_of(from);
     if (from.buffer != store.buffer || from.view.shape.dtype != store.dtype ||
-        elements.begin != owned.begin + copied_ || elements.end > owned.end) {
-      subject_.reject(index_, "does not copy what comes next in the rank's checkpoint");
+        elements.begin != owned.begin + taken_ || elements.end > owned.end) {
+      subject_.reject(index_, "does not take what comes next in the rank's checkpoint");
     }
-    staged_ += elements.size() * size_of(DType::f32);
+    taken_ += elements.size();
+    if (taken_ == owned.size()) {
+      taken_ = 0;
+      ++segment_;
+    }
+    return elements.size();
+  }
+
+  void write_in_place(const std::vector<Operand>& operands) {
+    if (operands.size() != 1 || operands[0].view.shape.dtype != DType::f32 ||
+        !subject_.compiler.layout.target.host_reaches(subject_.buffer_of(operands[0]).tier)) {
+      subject_.reject(index_, "writes values that have to be staged");
+    }
+    take(operands[0]);
+  }
+
+  void stage(const Operand& from, const Operand& to) {
+    staged_ += take(from) * size_of(DType::f32);
     if (to.buffer != subject_.state.staging || to.view.offset + to.view.bytes() != staged_) {
       subject_.reject(index_, "does not stage its values behind those before them");
     }
-    if (store.dtype != DType::f32) narrow_.push_back(program_.addresses(to));
-    copied_ += elements.size();
-    if (copied_ < owned.size()) return;
-    copied_ = 0;
-    ++segment_;
+    if (from.view.shape.dtype != DType::f32) narrow_.push_back(program_.addresses(to));
   }
 
-  void write(const std::vector<Operand>& operands) {
+  void write_staged(const std::vector<Operand>& operands) {
     const auto is_at = [&](const Operand& operand, Range bytes) {
       return operand.buffer == subject_.state.staging && program_.addresses(operand) == bytes;
     };
@@ -69,7 +85,7 @@ class SnapshotCheck {
   const Program& program_;
   std::vector<Segment> segments_;
   std::size_t segment_ = 0;
-  std::int64_t copied_ = 0;  // elements of that segment
+  std::int64_t taken_ = 0;   // elements of that segment
   std::int64_t staged_ = 0;  // bytes of the tile, once widened
   std::vector<Range> narrow_;
   int index_ = 0;

@@ -74,10 +74,14 @@ std::vector<Piece> saved_pieces(const Engine& engine) {
     const std::string slot(std::ranges::find(kSavedFields, segment.store, &Field::store)->slot);
     const Range owned = segment.home->owned[segment.member];
     const std::int64_t first = member.elements.begin;
-    cut_into_boxes(member.box, {owned.begin - first, owned.end - first},
-                   [&](const Box& box, std::int64_t) {
-                     pieces.push_back({name, slot, box});
-                   });
+    const Store& store = segment.home->*segment.store;
+    const auto add = [&](const Box& box, std::int64_t skipped) {
+      Piece& piece = pieces.emplace_back(Piece{name, slot, box});
+      if (engine.state().staging >= 0) return;
+      const Range values{first + skipped, first + skipped + box.size()};
+      piece.address = engine.program().addresses(store.at(values, Access::read)).begin;
+    };
+    cut_into_boxes(member.box, {owned.begin - first, owned.end - first}, add);
   }
   return pieces;
 }

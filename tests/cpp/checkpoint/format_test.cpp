@@ -70,6 +70,31 @@ TEST_CASE("each rank with pieces writes one plain safetensors file") {
   CHECK(direct == indexed);
 }
 
+TEST_CASE("a long piece lies in its page of the file as in memory") {
+  const Scratch scratch;
+  RunRecord record = record_at(1);
+  record.shapes = {{"a", {3}}, {"b", {401, 999}}, {"c", {7, 5}}, {"d", {200'001}}};
+  std::vector<Piece> pieces = pieces_of(record, {}, 0);
+  std::int64_t address = 0;
+  for (Piece& piece : pieces) piece.address = address += 2500;
+  const ShardLayout layout = lay_out_shard(pieces);
+  CHECK(layout.gaps.size() == 4);
+  for (const int i : {2, 3, 6, 7}) CHECK((layout.offsets[i] - 2500L * (i + 1)) % 4096 == 0);
+
+  // The shared level's file is a copy of the local one's.
+  World& world = solitary_world();
+  Places places{scratch / "run"};
+  places.local_dir = scratch / "local";
+  const SavePolicy policy{{Level::local, Level::shared}};
+  Saver saver(world, places, Nodes(world, places.node), policy,
+              Catalog(world, record.shapes, pieces), 0);
+  feed(saver.begin(record, policy.levels, [] {}), pieces, fetch_from(record, pieces));
+  for (const Level level : policy.levels) saver.wait(level);
+  const Checkpoint checkpoint = Checkpoint::open(scratch / "run");
+  check_all(checkpoint);
+  CHECK(SafetensorsFile(checkpoint.path() + "/rank-00000.safetensors").tensors().size() == 13);
+}
+
 TEST_CASE("a reader of a large piece verifies only what it touches, once") {
   const Scratch scratch;
   RunRecord record = record_at(1);

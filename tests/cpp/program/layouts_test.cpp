@@ -191,7 +191,8 @@ Job random_job(Dice& dice, bool tangled) {
   job.recompute = dice.among({Recompute::none, Recompute::selective, Recompute::full});
   job.target = {.dtype = dice.among({DType::f32, DType::bf16}),
                 .row_padding = dice.among({0, 64}),
-                .loss_rows = dice.among({0, 3, 8})};
+                .loss_rows = dice.among({0, 3, 8}),
+                .is_host = dice.one_in(2)};
   job.purpose = dice.one_in(5) ? Purpose::evaluate : Purpose::train;
   job.poison = dice.one_in(4);
   choose_model(dice, job);

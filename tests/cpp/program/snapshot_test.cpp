@@ -16,10 +16,11 @@ std::vector<int> snapshot_of(const Program& program) {
 }
 
 TEST_CASE("of the next step, only a group's own update and later ones wait for its snapshot") {
-  Compiled compiled({.shape = {.layers = 3},
-                     .parallel = {.zero = GENERATE(0, 1, 2, 3)},
-                     .data = 2,
-                     .target = {.dtype = GENERATE(DType::f32, DType::bf16)}});
+  Compiled compiled(
+      {.shape = {.layers = 3},
+       .parallel = {.zero = GENERATE(0, 1, 2, 3)},
+       .data = 2,
+       .target = {.dtype = GENERATE(DType::f32, DType::bf16), .is_host = GENERATE(false, true)}});
   const Program program = compiled.link(GENERATE(0, 1));
   const verifier::Order order(program);
   const auto length = static_cast<int>(program.instructions.size());
@@ -40,8 +41,11 @@ TEST_CASE("of the next step, only a group's own update and later ones wait for i
   }
 }
 
-TEST_CASE("the ranks' snapshots hold each value once, in equal shares, through 4 MiB") {
-  Compiled compiled({.shape = {.hidden = 256, .ffn = 1024}, .parallel = {.zero = 0}, .data = 2});
+TEST_CASE("the ranks' snapshots hold each value once, in equal shares, through 4 MiB at most") {
+  Compiled compiled({.shape = {.hidden = 256, .ffn = 1024},
+                     .parallel = {.zero = 0},
+                     .data = 2,
+                     .target = {.is_host = GENERATE(false, true)}});
   const std::int64_t total = 3 * compiled.model.parameter_count();
   std::int64_t sum = 0;
   for (const Program& program : compiled.link_all()) {
@@ -57,8 +61,26 @@ TEST_CASE("the ranks' snapshots hold each value once, in equal shares, through 4
   CHECK(sum == total);
 }
 
+TEST_CASE("a snapshot copies only if some of it is narrow, or out of the host's reach") {
+  const auto copies = [](const Job& job) {
+    Compiled compiled(job);
+    const Program program = compiled.link();
+    verify_rank(compiled.column(), program);
+    return std::ranges::any_of(snapshot_of(program), [&](int index) {
+      return std::holds_alternative<Copy>(program.instructions[index].action);
+    });
+  };
+  const Target cpu{.dtype = DType::bf16, .is_host = true}, gpu{.dtype = DType::bf16};
+  CHECK(!copies({.target = cpu}));
+  CHECK(!copies({.offload = {Offload::cpu}, .target = gpu}));
+  CHECK(copies({.target = gpu}));
+  CHECK(copies({.offload = {Offload::nvme}, .target = cpu}));
+  CHECK(copies({.frozen = {"*embed*"}, .target = cpu}));
+}
+
 TEST_CASE("dropping, doubling or swapping any instruction of a snapshot is caught") {
-  Compiled compiled({.frozen = {"*embed*"}, .target = {.dtype = DType::bf16}});
+  Compiled compiled({.frozen = {"*embed*"},
+                     .target = {.dtype = GENERATE(DType::f32, DType::bf16), .is_host = true}});
   const Program sound = compiled.link();
   const auto is_caught = [&](const auto& damage) {
     Program program = sound;

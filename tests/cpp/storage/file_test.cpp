@@ -10,7 +10,7 @@
 #include "catch.h"
 #include "storage/checksum.h"
 #include "storage/mutation.h"
-#include "storage/page_buffer.h"
+#include "storage/page_writer.h"
 #include "storage/scratch.h"
 
 namespace sennit::testing {
@@ -56,6 +56,31 @@ TEST_CASE("a direct file takes writes of any alignment, short ones too") {
 
   allows_direct_io(scratch / "not/yet");
   CHECK(list_directory(scratch.path()) == Names{"file"});
+}
+
+TEST_CASE("parts of any size and place are written in whole pages, and long ones at once") {
+  const Scratch scratch;
+  PageBuffer buffer;
+  const std::span<std::byte> memory = buffer.take(4 * kMiB);
+  for (std::size_t i = 0; i < memory.size(); ++i) memory[i] = static_cast<std::byte>(i % 251);
+  const std::size_t first = GENERATE(0, 100, 4096, 5000), shift = GENERATE(0, 8);
+  std::vector<std::size_t> writes;
+  const InterceptMutations intercept([&](Mutation& mutation) {
+    if (mutation.kind == Kind::write) writes.push_back(mutation.bytes);
+    return 0;
+  });
+  PageWriter file(scratch / "file");
+  std::vector<std::byte> all;
+  for (const Bytes part :
+       {memory.first(first), memory.subspan(first + shift, 3 * kMiB + 12), memory.first(9)}) {
+    file.append(part);
+    all.insert(all.end(), part.begin(), part.end());
+  }
+  const std::vector<std::size_t> before_end = writes;
+  file.finish();
+  CHECK(std::ranges::equal(bytes_of(contents_of(scratch / "file")), all));
+  for (const std::size_t bytes : before_end) CHECK(bytes % kDirectAlignment == 0);
+  CHECK((std::ranges::max(before_end) > 2 * kMiB) == (shift == 0));
 }
 
 TEST_CASE("a path has one canonical form, before and after it exists") {
