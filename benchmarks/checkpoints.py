@@ -8,6 +8,14 @@ from runs import measure, print_header, print_row, run_peer
 from workloads import WORKLOADS
 
 WORKLOAD, RANKS, LAYOUT = "gpt2-124m", 2, ["parallel.zero=3"]
+SAVES = 40
+
+
+def cost_within_a_run() -> list[float]:
+    """Of each step that saves the one before it, beside its two neighbours, which do not."""
+    saving = [*LAYOUT, "checkpoint.every=2", "checkpoint.keep=1"]
+    s = measure(WORKLOADS[WORKLOAD], RANKS, saving, steps=2 * SAVES + 4).step_seconds
+    return [2 * s[i] / (s[i - 1] + s[i + 1]) - 1 for i in range(4, 4 + 2 * SAVES, 2)]
 
 
 def main() -> None:
@@ -24,12 +32,14 @@ def main() -> None:
         )
         costs.append(plain.tokens_per_second / saving.tokens_per_second - 1)
         stalls.append(saving.stall_seconds)
+    low, middle, high = statistics.quantiles(cost_within_a_run())
     with tempfile.TemporaryDirectory() as folder:
         peer = run_peer(arguments.python, WORKLOAD, RANKS, "fsdp", "--checkpoint", folder)
 
-    print_header("longer steps", "stall", "PyTorch's async_save", "PyTorch's save")
+    print_header("run by run", "step by step", "stall", "PyTorch's async_save", "PyTorch's save")
     print_row(
         f"{statistics.median(costs):+.1%} ({min(costs):+.1%} to {max(costs):+.1%})",
+        f"{middle:+.1%} (quartiles {low:+.1%} and {high:+.1%})",
         f"{statistics.median(stalls):.4f} s",
         f"{peer['async_save_stall_s']} s",
         f"{peer['save_stall_s']} s",

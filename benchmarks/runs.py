@@ -29,6 +29,7 @@ class Measurement:
     """All but the steps: starting, compiling and ending."""
     stall_seconds: float = 0
     losses: tuple[float, ...] = ()
+    step_seconds: tuple[float, ...] = ()
 
 
 def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
@@ -79,6 +80,7 @@ def measure(
         overhead_seconds=seconds - sum(line["step_seconds"] for line in lines),
         stall_seconds=stall,
         losses=tuple(line["loss"] for line in lines),
+        step_seconds=tuple(line["step_seconds"] for line in lines),
     )
 
 
