@@ -53,7 +53,6 @@ class Saver::Intake {
       writer_->append(values);
     } catch (const std::exception&) {
       failure_ = std::current_exception();
-      writer_.reset();  // it may count bytes that it has failed to write
     }
     if (failure_ || writer_->is_full()) changed_.notify_all();
   }
@@ -62,8 +61,8 @@ class Saver::Intake {
     std::unique_lock lock(mutex_);
     writer_.emplace(path, layout_);
     changed_.notify_all();
-    changed_.wait(lock, [&] { return failure_ || writer_->is_full(); });
-    if (!writer_ || !writer_->is_full()) std::rethrow_exception(failure_);
+    changed_.wait(lock, [&] { return writer_->is_full() || failure_; });
+    if (!writer_->is_full()) std::rethrow_exception(failure_);
     const Extent table = writer_->finish();
     // While the drains hold the file open, its own level may move on and remove it.
     const Source source{std::make_shared<const File>(File::open(path)), table};

@@ -31,11 +31,11 @@ void PageWriter::finish() {
 
 void PageWriter::gather(Bytes bytes) {
   while (!bytes.empty()) {
+    if (gathered_ == std::ssize(buffer_)) flush();
     const std::int64_t count = std::min(std::ssize(bytes), std::ssize(buffer_) - gathered_);
     std::memcpy(&buffer_[gathered_], bytes.data(), count);
     gathered_ += count;
     bytes = bytes.subspan(count);
-    if (gathered_ == std::ssize(buffer_)) flush();
   }
 }
 

@@ -15,6 +15,7 @@ class PageWriter {
   explicit PageWriter(const std::string& path);
 
   std::int64_t size() const { return written_ + gathered_; }
+  /// If it throws, `size` falls short of the end of `bytes`.
   void append(Bytes bytes);
   /// Syncs and closes.
   void finish();

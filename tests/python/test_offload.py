@@ -116,13 +116,16 @@ def test_the_cap_counts_the_program_and_holds_at_what_a_refusal_asks_for():
     many = {"train.global_batch": 2048, "train.micro_batch": 1, "train.steps": 1, "run.threads": 1}
     words = ["train", write_config(many, MODES["optimizer"], {"checkpoint.every": 0})]
 
-    def asked_under(cap):
+    def asked_under(cap, part=""):
         said, peak = run_measured(*words, f"offload.host_memory={cap:.0f}MiB", status=2)
         assert peak < cap
-        return float(re.search(r"needs ([\d.]+) MiB.*raise train.micro_batch", said)[1]) + 2
+        return (
+            float(re.search(rf"needs ([\d.]+) MiB{part}; .*raise train.micro_batch", said)[1]) + 2
+        )
 
     # The first refusals come before the program is made, and so know only a part of the need.
-    asked = asked_under(max(asked_under(cap) for cap in (100, 130, 160, 200, 250)))
+    part = " for its state and program alone"
+    asked = asked_under(max(asked_under(cap, part) for cap in (100, 130, 160, 200, 250)))
     assert 250 < run_measured(*words, f"offload.host_memory={asked:.0f}MiB")[1] < asked
 
 

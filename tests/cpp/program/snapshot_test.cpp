@@ -79,8 +79,9 @@ TEST_CASE("a snapshot copies only if some of it is narrow, or out of the host's 
 }
 
 TEST_CASE("dropping, doubling or swapping any instruction of a snapshot is caught") {
-  Compiled compiled({.frozen = {"*embed*"},
-                     .target = {.dtype = GENERATE(DType::f32, DType::bf16), .is_host = true}});
+  Compiled compiled(
+      {.frozen = {"*embed*"},
+       .target = {.dtype = GENERATE(DType::f32, DType::bf16), .is_host = GENERATE(false, true)}});
   const Program sound = compiled.link();
   const auto is_caught = [&](const auto& damage) {
     Program program = sound;

@@ -83,6 +83,24 @@ TEST_CASE("parts of any size and place are written in whole pages, and long ones
   CHECK((std::ranges::max(before_end) > 2 * kMiB) == (shift == 0));
 }
 
+TEST_CASE("a part whose write fails is never counted whole") {
+  const Scratch scratch;
+  PageBuffer buffer;
+  const Bytes part = buffer.take(2 * kMiB).subspan(GENERATE(0, 8), kMiB);
+  PageWriter file(scratch / "file");
+  const InterceptMutations intercept(
+      [](Mutation& mutation) { return mutation.kind == Kind::write ? ENOSPC : 0; });
+  std::int64_t given = 0;
+  const auto append_twice = [&] {
+    while (given < 2 * kMiB) {
+      given += kMiB;
+      file.append(part);
+    }
+  };
+  CHECK_THROWS_AS(append_twice(), FileError);
+  CHECK(file.size() < given);
+}
+
 TEST_CASE("a path has one canonical form, before and after it exists") {
   const Scratch scratch;
   make_link(scratch.path(), scratch / "link");
