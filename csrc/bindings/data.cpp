@@ -61,7 +61,7 @@ void bind_data(py::module_& module) {
       .def(py::init<std::string>())
       .def_property_readonly("warnings", &ConversationFile::warnings);
   py::class_<ConversationWriter>(module, "ConversationWriter")
-      .def(py::init<std::string, std::string, std::int64_t>())
+      .def(py::init<std::string, std::string, std::int64_t, bool>())
       .def("add", &add_batch)
       .def("finish", &ConversationWriter::finish);
   py::class_<Tokenized>(module, "Tokenized")

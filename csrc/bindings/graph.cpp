@@ -58,6 +58,10 @@ void bind_graph(py::module_& module) {
       .value("normal", Distribution::normal)
       .value("uniform", Distribution::uniform)
       .value("truncated_normal", Distribution::truncated_normal);
+  py::enum_<Saved>(module, "Saved")
+      .value("whole", Saved::whole)
+      .value("by_name", Saved::by_name)
+      .value("never", Saved::never);
 
   const auto reader = [](Slot::Kind kind) {
     return [kind](Graph& graph, int index, std::int64_t rows, std::int64_t cols) {
@@ -80,6 +84,8 @@ void bind_graph(py::module_& module) {
              return graph.read(
                  model.derive_column(of_targets ? targets_ahead : tokens_ahead, distance));
            })
+      .def("column", [](Graph& graph, Model& model,
+                        const std::string& name) { return graph.read(model.name_column(name)); })
       .def("placement", &placement_of)
       .def("holds_ids",
            [](const Graph& graph, ValueId value) { return !is_float(graph.shape(value).dtype); })
@@ -95,13 +101,13 @@ void bind_graph(py::module_& module) {
       .def("add_parameter",
            [](Model& model, const std::string& name, const std::vector<std::int64_t>& dims,
               std::optional<int> dim, int heads, float mean, float deviation, bool frozen,
-              bool is_adapter, int experts, int distribution, bool is_stacked_bias,
-              double lr_scale) {
+              bool is_adapter, int experts, int distribution, bool is_stacked_bias, double lr_scale,
+              Saved saved) {
              const auto split =
                  dim ? std::optional(Split{static_cast<Dim>(*dim), heads}) : std::nullopt;
              model.parameters.push_back({name, dims, split, mean, deviation, frozen, is_adapter,
                                          experts, static_cast<Distribution>(distribution),
-                                         is_stacked_bias, lr_scale});
+                                         is_stacked_bias, lr_scale, saved});
            })
       .def("add_constant",
            [](Model& model,
@@ -114,8 +120,8 @@ void bind_graph(py::module_& module) {
              model.constants.push_back({{DType::f32, rows, cols}, {}});
            })
       .def("add_metric",
-           [](Model& model, const std::string& name, bool is_loss) {
-             model.metrics.push_back({name, is_loss});
+           [](Model& model, const std::string& name, bool is_loss, bool is_validated) {
+             model.metrics.push_back({name, is_loss, is_validated});
            })
       .def("add_router",
            [](Model& model, const std::string& name, int experts, bool has_bias, float bias_rate) {
@@ -129,6 +135,8 @@ void bind_graph(py::module_& module) {
              for (const auto& [value, metric] : terms)
                model.blocks.back().terms.push_back({value, metric});
            })
+      .def_readwrite("teacher_blocks", &Model::teacher_blocks)
+      .def_readwrite("cached_tokens", &Model::cached_tokens)
       .def_readwrite("has_own_loss", &Model::has_own_loss);
 }
 

@@ -4,8 +4,8 @@
 
 #include "bindings/bindings.h"
 #include "graph/isolation.h"
-#include "runtime/saving/restore.h"
 #include "runtime/training/inspection.h"
+#include "runtime/training/predictor.h"
 #include "runtime/training/trainer.h"
 
 namespace py = pybind11;
@@ -49,12 +49,20 @@ PartialSource source_from(const WeightReader& read) {
   };
 }
 
-/// The tokens, the targets, the documents and the weights. The last two may be empty.
-using BatchArrays =
-    std::tuple<Array<std::int64_t>, Array<std::int64_t>, Array<std::int64_t>, Array<float>>;
+/// The tokens, the targets, the documents, the weights and the named columns.
+using BatchArrays = std::tuple<Array<std::int64_t>, Array<std::int64_t>, Array<std::int64_t>,
+                               Array<float>, std::map<std::string, Array<float>>>;
 
 CallersBatch batch_of(const BatchArrays& arrays) {
-  return std::apply([](const auto&... each) { return CallersBatch{span_of(each)...}; }, arrays);
+  const auto& [tokens, targets, documents, weights, columns] = arrays;
+  CallersBatch batch{span_of(tokens), span_of(targets), span_of(documents), span_of(weights)};
+  for (const auto& [name, values] : columns) batch.columns[name] = span_of(values);
+  return batch;
+}
+
+std::pair<int, int> data_ranks_of(const Engine& engine) {
+  const Mesh& mesh = engine.layout().mesh;
+  return {mesh.index(engine.world.rank(), kDataAxes), mesh.size(kDataAxes)};
 }
 
 Array<float> whole(Trainer& trainer, const std::string& name, const std::string& slot) {
@@ -118,6 +126,7 @@ py::list held(Trainer& trainer, const std::string& slot) {
 
 void bind_world(py::module_& module) {
   module.def("rank", [] { return job_world().rank(); });
+  module.def("ranks", [] { return job_world().size(); });
   module.def("local_rank", [] { return job_world().local_rank(); });
   module.def("abort", [](int status) { job_world().abort(status); });
   module.def("together", [](const std::function<void()>& work) {
@@ -141,6 +150,10 @@ void bind_trainer(py::module_& module) {
       .def_readonly("tokens", &StepResult::tokens)
       .def_readonly("step_seconds", &StepResult::step_seconds)
       .def_readonly("tokens_per_second", &StepResult::tokens_per_second)
+      .def_readonly("flops_per_second", &StepResult::flops_per_second)
+      .def_readonly("mfu", &StepResult::mfu)
+      .def_readonly("initial_validation_loss", &StepResult::initial_validation_loss)
+      .def_readonly("validation_metrics", &StepResult::validation_metrics)
       .def_readonly("checkpoint_stall_seconds", &StepResult::checkpoint_stall_seconds)
       .def_readonly("validation_losses", &StepResult::validation_losses)
       .def_readonly("validation_loss_ema", &StepResult::validation_loss_ema)
@@ -148,11 +161,13 @@ void bind_trainer(py::module_& module) {
   py::class_<Evaluation>(module, "Evaluation")
       .def("__repr__",
            [](const Evaluation& it) {
-             return fmt::format("Evaluation(loss={:.6g}, tokens={}{})", it.loss, it.tokens,
-                                describe_numbers("losses", it.losses));
+             return fmt::format(
+                 "Evaluation(loss={:.6g}, tokens={}{})", it.loss, it.tokens,
+                 describe_numbers("losses", it.losses) + describe_numbers("metrics", it.metrics));
            })
       .def_readonly("loss", &Evaluation::loss)
       .def_readonly("losses", &Evaluation::losses)
+      .def_readonly("metrics", &Evaluation::metrics)
       .def_readonly("tokens", &Evaluation::tokens);
 
   py::class_<Trainer>(module, "Trainer")
@@ -173,12 +188,7 @@ void bind_trainer(py::module_& module) {
       .def_property_readonly("last_step", &Trainer::last_step)
       .def_property_readonly("logged_line", &Trainer::logged_line)
       .def_property_readonly("data_ranks",
-                             [](Trainer& trainer) {
-                               const Mesh& mesh = trainer.engine().layout().mesh;
-                               return std::pair(
-                                   mesh.index(trainer.engine().world.rank(), kDataAxes),
-                                   mesh.size(kDataAxes));
-                             })
+                             [](Trainer& trainer) { return data_ranks_of(trainer.engine()); })
       .def_property_readonly("next_batch", &Trainer::next_batch)
       .def_property("callers_state", &Trainer::callers_state, &Trainer::set_callers_state)
       .def("step", py::overload_cast<std::optional<double>>(&Trainer::step),
@@ -193,6 +203,7 @@ void bind_trainer(py::module_& module) {
            [](Trainer& trainer, const std::string& name, const Array<float>& values) {
              trainer.set_parameter(trainer.engine().model().parameter(name), span_of(values));
            })
+      .def("validate_start", &Trainer::validate_start, ReleaseGil())
       .def("evaluate", &Trainer::evaluate, ReleaseGil())
       .def("evaluate_average", &Trainer::evaluate_average, ReleaseGil())
       .def("save", &Trainer::save, ReleaseGil())
@@ -206,18 +217,27 @@ void bind_trainer(py::module_& module) {
       .def("held", &held);
 }
 
-void bind_sampler(py::module_& module) {
-  py::class_<Engine>(module, "Sampler")
-      .def(py::init([](const Config& config, const Model& model, const Checkpoint& checkpoint) {
-        auto engine =
-            std::make_unique<Engine>(solitary_world(), config, model, std::vector{Purpose::sample});
-        restore_state(*engine, checkpoint, checkpoint.record().model);
-        return engine;
+void bind_predictor(py::module_& module) {
+  py::class_<Predictor>(module, "Predictor")
+      .def(py::init([](const Config& config, const Model& model, bool alone) {
+        return std::make_unique<Predictor>(alone ? solitary_world() : job_world(), config, model);
       }))
-      .def("next_logits", [](Engine& engine, const std::vector<std::int64_t>& prefix) {
-        const std::vector<float> logits = next_logits(engine, prefix);
-        return Array<float>(std::ssize(logits), logits.data());
-      });
+      .def_property_readonly("data_ranks",
+                             [](const Predictor& it) { return data_ranks_of(it.engine()); })
+      .def("load", [](Predictor& it, const WeightReader& read) { it.load(source_from(read)); })
+      .def("copy_weights",
+           [](Predictor& it, Trainer& from, bool only_trained) {
+             const auto watching = from.watch("reading the weights of");
+             it.copy_weights(from.engine(), only_trained);
+           })
+      .def("predict",
+           [](Predictor& it, const BatchArrays& arrays, int first_position) {
+             CallersBatch batch = batch_of(arrays);
+             batch.first_position = first_position;
+             const std::vector<float> values = it.predict(batch);
+             return Array<float>(std::ssize(values), values.data());
+           })
+      .def("remember", &Predictor::remember);
 }
 
 }  // namespace
@@ -225,7 +245,7 @@ void bind_sampler(py::module_& module) {
 void bind_runtime(py::module_& module) {
   bind_world(module);
   bind_trainer(module);
-  bind_sampler(module);
+  bind_predictor(module);
   module.def("run_block", &run_block);
 }
 

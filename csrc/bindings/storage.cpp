@@ -12,8 +12,11 @@
 #include "bindings/bindings.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/inventory.h"
+#include "core/arithmetic.h"
 #include "core/text.h"
 #include "runtime/saving/restore.h"
+#include "storage/checksum.h"
+#include "storage/file.h"
 #include "storage/safetensors.h"
 
 namespace py = pybind11;
@@ -82,6 +85,9 @@ void bind_checkpoint(py::module_& module) {
   py::class_<Checkpoint>(module, "Checkpoint")
       .def(py::init([](const std::string& run) { return Checkpoint::open(run); }), "run"_a)
       .def_property_readonly("path", &Checkpoint::path)
+      .def_property_readonly("names_base", &Checkpoint::names_base)
+      .def("has_weight", [](const Checkpoint& checkpoint,
+                            const std::string& name) { return checkpoint.has(name, kWeightSlot); })
       .def_property_readonly("step", recorded(&RunRecord::step))
       .def_property_readonly("precision", recorded(&RunRecord::precision))
       .def_property_readonly("config", recorded(&RunRecord::config))
@@ -118,6 +124,18 @@ void bind_checkpoint(py::module_& module) {
           "name"_a, "rows"_a, "cols"_a, "averaged"_a = false);
 }
 
+std::uint64_t checksum_of_file(const std::string& path) {
+  const File file = File::open(path);
+  RunningChecksum running;
+  std::vector<std::byte> buffer(kMiB);
+  for (std::int64_t offset = 0, size = file.size(); offset < size; offset += kMiB) {
+    const std::span<std::byte> part = std::span(buffer).first(std::min(kMiB, size - offset));
+    file.read(offset, part);
+    running.add(part);
+  }
+  return running.take();
+}
+
 void bind_inventory(py::module_& module) {
   py::class_<StepReport>(module, "StepReport")
       .def_readonly("step", &StepReport::step)
@@ -142,6 +160,7 @@ void bind_storage(py::module_& module) {
   bind_safetensors(module);
   bind_checkpoint(module);
   bind_inventory(module);
+  module.def("checksum_of_file", &checksum_of_file, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace sennit::bindings

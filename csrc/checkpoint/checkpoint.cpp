@@ -103,6 +103,11 @@ bool Checkpoint::has(std::string_view parameter, std::string_view slot) const {
   return found != pages.end() && found->second.contains(slot);
 }
 
+bool Checkpoint::names_base() const {
+  return std::ranges::any_of(contents_->manifest.pages,
+                             [](const auto& parameter) { return parameter.second.empty(); });
+}
+
 void Checkpoint::read(const Piece& piece, std::span<float> values) const {
   if (!has(piece.parameter, piece.slot)) {
     refuse("{} holds no {} of {}; is it a checkpoint of another model?", path(), piece.slot,

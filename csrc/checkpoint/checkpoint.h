@@ -83,6 +83,8 @@ class Checkpoint {
   const std::string& path() const;
   const RunRecord& record() const;
   bool has(std::string_view parameter, std::string_view slot) const;
+  /// Whether it leaves out some weights, which are those of the model that the run began from.
+  bool names_base() const;
 
   /// Reads and verifies only the ranges that the box touches. Damage throws, naming the file.
   void read(const Piece& piece, std::span<float> values) const;

@@ -202,7 +202,8 @@ class Commit {
 
 }  // namespace
 
-Catalog::Catalog(World& world, ParameterShapes shapes_, std::span<const Piece> pieces)
+Catalog::Catalog(World& world, ParameterShapes shapes_, std::span<const Piece> pieces,
+                 const ParameterShapes& left_out)
     : shapes(std::move(shapes_)), has_shard(world.size()) {
   std::string list;
   together(world, [&] {
@@ -214,6 +215,10 @@ Catalog::Catalog(World& world, ParameterShapes shapes_, std::span<const Piece> p
   together(world, [&, lists = world.gather(list)] {
     if (world.rank() == 0) index = build_index(shapes, lists);
   });
+  for (const auto& [name, dims] : left_out) {
+    shapes[name] = dims;
+    index.pages[name] = {};
+  }
 }
 
 std::vector<std::pair<int, int>> plan_replicas(const Nodes& nodes, int replicas) {

@@ -15,8 +15,10 @@ namespace sennit {
 
 /// What is the same in every save of a job.
 struct Catalog {
-  /// Called by every rank. Fails unless all ranks' pieces together cover each slot once.
-  Catalog(World& world, ParameterShapes shapes, std::span<const Piece> pieces);
+  /// Called by every rank. Fails unless all ranks' pieces together cover each slot once. The
+  /// parameters that are `left_out` are listed too, but have no slots.
+  Catalog(World& world, ParameterShapes shapes, std::span<const Piece> pieces,
+          const ParameterShapes& left_out = {});
 
   ParameterShapes shapes;
   ShardLayout layout;

@@ -1,5 +1,6 @@
 #include "checkpoint/manifest.h"
 
+#include <algorithm>
 #include <charconv>
 #include <limits>
 
@@ -128,7 +129,8 @@ RunRecord decode_record(const JsonValue& root) {
   return record;
 }
 
-void decode_parameter(const std::string& name, const JsonValue& entry, Manifest& manifest) {
+void decode_parameter(const std::string& name, const JsonValue& entry, std::int64_t version,
+                      Manifest& manifest) {
   const auto& shape = manifest.record.shapes[name] = json::counts(entry, "shape");
   if (shape.size() != 1 && shape.size() != 2) refuse("{} has {} dimensions", name, shape.size());
   const Box whole = whole_box(shape);
@@ -143,10 +145,11 @@ void decode_parameter(const std::string& name, const JsonValue& entry, Manifest&
       pages.push_back({bounds, decode_extent(page)});
     }
   }
-  if (!slots.contains(kWeightSlot)) refuse("{} has no {} slot", name, kWeightSlot);
+  const bool is_left_out = slots.empty() && version >= 2;
+  if (!slots.contains(kWeightSlot) && !is_left_out) refuse("{} has no {} slot", name, kWeightSlot);
 }
 
-Manifest decode_version_1(const JsonValue& root) {
+Manifest decode_contents(const JsonValue& root, std::int64_t version) {
   Manifest manifest{.record = decode_record(root), .index_file = decode_file(root, "index")};
   for (const auto& [name, entry] : json::object(root, "attachments")) {
     // Callers write attachments out under these names.
@@ -157,7 +160,7 @@ Manifest decode_version_1(const JsonValue& root) {
     manifest.shards.push_back({decode_file(entry), decode_extent(entry)});
   }
   for (const auto& [name, entry] : json::object(root, "parameters")) {
-    decode_parameter(name, entry, manifest);
+    decode_parameter(name, entry, version, manifest);
   }
   return manifest;
 }
@@ -167,7 +170,8 @@ Manifest decode_version_1(const JsonValue& root) {
 std::string encode_manifest(const Manifest& manifest) {
   JsonValue root = encode(manifest.record);
   root["format"] = kFormatName;
-  root["version"] = kFormatVersion;
+  const auto has_no_slots = [](const auto& parameter) { return parameter.second.empty(); };
+  root["version"] = std::ranges::any_of(manifest.pages, has_no_slots) ? 2 : 1;
   root["index"] = manifest.index_file;
   JsonValue& attachments = root["attachments"] = JsonValue::object();
   for (const auto& [name, entry] : manifest.attachments) {
@@ -179,6 +183,7 @@ std::string encode_manifest(const Manifest& manifest) {
   for (const auto& [name, slots] : manifest.pages) {
     JsonValue& parameter = parameters[name];
     parameter["shape"] = manifest.record.shapes.at(name);
+    parameter["slots"] = JsonValue::object();
     for (const auto& [slot, pages] : slots) {
       JsonValue& list = parameter["slots"][slot]["pages"] = JsonValue::array();
       for (const IndexPage& page : pages) list.push_back(encode(page));
@@ -201,7 +206,7 @@ Manifest decode_manifest(std::string_view text, const std::string& path) {
     if (json::text(root, "format") != kFormatName) refuse("it is not a Sennit manifest");
     version = json::count(root, "version");
     if (version == 0) refuse("there is no format version 0");
-    if (version <= kFormatVersion) return decode_version_1(root);
+    if (version <= kFormatVersion) return decode_contents(root, version);
   } catch (const Refusal& problem) {
     damaged(path, problem.what());
   }

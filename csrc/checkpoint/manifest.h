@@ -11,7 +11,8 @@
 
 namespace sennit {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+/// Version 2 may leave out a parameter's values. A step that has them all is written as version 1.
+inline constexpr std::int64_t kFormatVersion = 2;
 
 /// Some bytes of a file, and what they hash to.
 struct FileExtent {

@@ -49,12 +49,25 @@ struct RouterConfig {
   std::optional<double> bias_rate;
 };
 
-/// Python adds the adapters, where there is a `rank`.
+/// Python adds the adapters, where there is a `rank` or an `adapter`.
 struct LoraConfig {
   std::optional<int> rank;
   std::optional<double> alpha, dropout;
   std::optional<std::vector<std::string>> targets;
   bool dora = false;
+  std::optional<std::string> adapter;
+  std::vector<std::string> modules_to_save;
+  bool save_base = false;
+};
+
+/// Python traces the losses of both.
+struct DpoConfig {
+  std::optional<double> beta;
+};
+
+struct DistillConfig {
+  std::optional<std::string> teacher;
+  double temperature = 1, weight = 1;
 };
 
 struct SourceConfig {
@@ -73,7 +86,7 @@ struct ValidationConfig {
   double fraction = 0;
 };
 
-enum class DataFormat : std::uint8_t { tokens, chat };
+enum class DataFormat : std::uint8_t { tokens, chat, preference };
 enum class BareType : std::uint8_t { uint16, uint32 };
 enum class Overlong : std::uint8_t { error, truncate, drop };
 enum class BadRecords : std::uint8_t { error, skip };
@@ -91,8 +104,10 @@ struct DataConfig {
   bool shuffle = true;
   std::optional<bool> document_mask;
   std::vector<std::array<std::int64_t, 2>> skip_steps;  ///< each from a first to a last
+  std::vector<std::string> add_tokens;
+  std::optional<std::string> chat_template;
 
-  bool masks_documents() const { return document_mask.value_or(format == DataFormat::chat); }
+  bool masks_documents() const { return document_mask.value_or(format != DataFormat::tokens); }
   bool skips(std::int64_t step) const {
     for (const auto& [first, last] : skip_steps) {
       if (first <= step && step <= last) return true;
@@ -217,6 +232,7 @@ struct LogConfig {
   bool tensorboard = false;
   std::optional<std::string> wandb;
   std::int64_t parameter_norms_every = 0;
+  std::vector<std::string> samples;
 };
 
 struct DebugConfig {
@@ -231,6 +247,8 @@ struct Config {
   ModelConfig model;
   RouterConfig router;
   LoraConfig lora;
+  DpoConfig dpo;
+  DistillConfig distill;
   DataConfig data;
   TrainConfig train;
   OptimizerConfig optimizer;

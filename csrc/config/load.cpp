@@ -37,6 +37,7 @@ class ConfigReader {
     }
     check_presence();
     check_data_rules();
+    check_tuning_rules();
     check_rules();
     check_offload_rules();
     check_checkpoint_rules();
@@ -67,10 +68,6 @@ class ConfigReader {
   void check_presence() {
     for (const std::string_view name : kRequiredKeys) {
       if (!has(name)) broken({}, fmt::format("{} is required: {}", name, find_key(name).takes));
-    }
-    if (config_.lora.dora && !has("lora.rank")) broken({"lora.dora"}, "lora.dora needs lora.rank");
-    for (const char* name : {"lora.alpha", "lora.dropout", "lora.targets"}) {
-      if (has(name) && !has("lora.rank")) broken({name}, fmt::format("{} needs lora.rank", name));
     }
     if (!has("train.steps") && !has("train.tokens") && !has("train.epochs")) {
       broken({}, "one of train.steps, train.tokens and train.epochs is required");
@@ -109,15 +106,39 @@ class ConfigReader {
     if (data.validation && data.validation->fraction > 0 && !data.train) {
       broken({"data.validation"}, "data.validation is a fraction, which needs data.train");
     }
-    const auto only_for = [&](DataFormat format, const char* name, bool is_set) {
-      if (!is_set || data.format == format) return;
-      broken({name, "data.format"}, fmt::format("{} applies only where data.format is {}", name,
-                                                format == DataFormat::chat ? "chat" : "tokens"));
+    const bool has_tokens = data.format == DataFormat::tokens;
+    if (data.dtype && !has_tokens) {
+      broken({"data.dtype", "data.format"}, "data.dtype applies only where data.format is tokens");
+    }
+    for (const char* name : {"data.overlong", "data.bad_records", "data.cache"}) {
+      if (!has_tokens || is_default(find_key(name))) continue;
+      broken({name, "data.format"},
+             fmt::format("{} applies only where data.format is chat or preference", name));
+    }
+  }
+
+  void check_tuning_rules() {
+    const auto require = [&](std::initializer_list<const char*> names, bool holds,
+                             std::string_view what) {
+      for (const char* name : names) {
+        if (!holds && !is_default(find_key(name))) broken({name}, fmt::format("{} {}", name, what));
+      }
     };
-    only_for(DataFormat::tokens, "data.dtype", data.dtype.has_value());
-    only_for(DataFormat::chat, "data.overlong", data.overlong != Overlong::error);
-    only_for(DataFormat::chat, "data.bad_records", data.bad_records != BadRecords::error);
-    only_for(DataFormat::chat, "data.cache", data.cache.has_value());
+    require({"lora.dora", "lora.alpha", "lora.dropout", "lora.targets", "lora.modules_to_save",
+             "lora.save_base"},
+            has("lora.rank") || has("lora.adapter"), "needs lora.rank");
+    require({"lora.adapter"}, has("model.pretrained"),
+            "needs model.pretrained: the model that it was made for");
+    require({"distill.temperature", "distill.weight"}, has("distill.teacher"),
+            "needs distill.teacher");
+    const bool has_pairs = config_.data.format == DataFormat::preference;
+    require({"dpo.beta"}, has_pairs, "applies only where data.format is preference");
+    require({"distill.teacher"}, !has_pairs, "cannot apply where data.format is preference");
+    require({"data.document_mask"}, !has_pairs || config_.data.masks_documents(),
+            "is false, but a pair's rejected answer must not see its chosen one; remove it");
+    require({"log.samples"}, has("data.validation") && config_.train.eval_every > 0,
+            "are printed at each validation, which needs data.validation and a train.eval_every "
+            "above 0");
   }
 
   void check_batch_schedule() {

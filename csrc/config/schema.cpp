@@ -121,6 +121,32 @@ std::vector<Field<LoraConfig>> lora_keys() {
           "Linear layers, by the ends of our names or Hugging Face's. All but the head unless "
           "set."),
       key("dora", &C::dora, Boolean{}, "Also trains the length of each row of a target (DoRA)."),
+      key("adapter", &C::adapter, Optional{Path{"a hub name or a folder"}},
+          "Starts from this PEFT adapter, whose settings are those of the keys that are not set."),
+      key("modules_to_save", &C::modules_to_save, List{Pattern{}},
+          "Modules that are trained whole beside the adapters, such as `lm_head`."),
+      key("save_base", &C::save_base, Boolean{},
+          "Copies the frozen weights into each checkpoint, which otherwise names "
+          "`model.pretrained`."),
+  };
+}
+
+std::vector<Field<DpoConfig>> dpo_keys() {
+  return {
+      key("beta", &DpoConfig::beta, Optional{kPositive},
+          "Scales the rewards. A higher one keeps the model nearer its reference, which is the "
+          "model at step 0. 0.1 unless set."),
+  };
+}
+
+std::vector<Field<DistillConfig>> distill_keys() {
+  using C = DistillConfig;
+  return {
+      key("teacher", &C::teacher, Optional{Path{"a hub name or a folder"}},
+          "A frozen model with the same vocabulary, whose predictions this one learns."),
+      key("temperature", &C::temperature, kPositive, "Divides both models' logits."),
+      key("weight", &C::weight, kUpToOne,
+          "The share of the loss that is the KL divergence. The rest is cross-entropy's."),
   };
 }
 
@@ -140,8 +166,14 @@ std::vector<Field<DataConfig>> data_keys() {
           Optional{Path{"bytes, a hub name, a folder or a tokenizer.json"}},
           "For data that does not name its own."),
       key("seq_len", &C::seq_len, up_to(limits::kSeqLen), "Tokens in a sample."),
-      key("format", &C::format, Choice{{"tokens", "chat"}},
-          "`chat` is records of conversations, of which only the answers count."),
+      key("format", &C::format, Choice{{"tokens", "chat", "preference"}},
+          "`chat` is records of conversations, of which only the answers count. `preference` is "
+          "records of a chosen and a rejected answer, a pair to a sample."),
+      key("chat_template", &C::chat_template, Optional{PathOrTemplate{}},
+          "Stands in for the tokenizer's own, in exports too."),
+      key("add_tokens", &C::add_tokens, List{Text{}},
+          "New tokens. The embedding and the head get rows for them, which start at the mean of "
+          "the others."),
       key("dtype", &C::dtype, Optional{Choice{{"uint16", "uint32"}}},
           "Of token files that have neither an index nor a header, such as nanoGPT's."),
       key("overlong", &C::overlong, Choice{{"error", "truncate", "drop"}},
@@ -153,7 +185,8 @@ std::vector<Field<DataConfig>> data_keys() {
           "The folder in which tokenized conversations are kept. All hosts have to see it."),
       key("shuffle", &C::shuffle, Boolean{}, "Whether each epoch has its own random order."),
       key("document_mask", &C::document_mask, Optional{Boolean{}, "auto"},
-          "Whether attention and positions restart at each document. `auto` is true for `chat`."),
+          "Whether attention and positions restart at each document. `auto` is false only for "
+          "`tokens`."),
       key("skip_steps", &C::skip_steps, List{List<Integer>{kLong, "[first, last]"}, "a list"},
           "Steps that skip their data and change no weight. The others keep their data."),
   };
@@ -322,6 +355,8 @@ std::vector<Field<LogConfig>> log_keys() {
           "Also send the metrics to Weights & Biases."),
       key("parameter_norms_every", &LogConfig::parameter_norms_every, kLongOrZero,
           "Steps between logs of each parameter's norm. 0 is never."),
+      key("samples", &LogConfig::samples, List{Text{"a prompt"}},
+          "At each validation, the model's greedy completions of these are printed."),
   };
 }
 
@@ -346,6 +381,8 @@ const std::vector<SchemaKey>& schema() {
     add_section(keys, "model", &Config::model, model_keys());
     add_section(keys, "router", &Config::router, router_keys());
     add_section(keys, "lora", &Config::lora, lora_keys());
+    add_section(keys, "dpo", &Config::dpo, dpo_keys());
+    add_section(keys, "distill", &Config::distill, distill_keys());
     add_section(keys, "data", &Config::data, data_keys());
     add_section(keys, "train", &Config::train, train_keys());
     add_section(keys, "optimizer", &Config::optimizer, optimizer_keys());

@@ -37,6 +37,10 @@ void settle_types(ConfigValue& value) {
 std::string_view parent_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
 std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
+bool is_template(std::string_view text) {
+  return text.find("{{") != std::string_view::npos || text.find("{%") != std::string_view::npos;
+}
+
 }  // namespace
 
 void Site::reject(const ConfigValue& value, std::string_view hint) const {
@@ -144,6 +148,11 @@ void Pattern::read(const ConfigValue& value, std::string& member, const Site& si
 
 ConfigValue Pattern::write(const std::string& member) { return quoted(member); }
 
+void Text::read(const ConfigValue& value, std::string& member, const Site& site) {
+  if (!value.is_scalar() || value.text.empty()) return site.reject(value, "check its quotes");
+  member = value.text;
+}
+
 void Path::read(const ConfigValue& value, std::string& member, const Site& site) {
   if (!is_one_line(value)) return site.reject(value, value.is_scalar() ? "check its quotes" : "");
   try {
@@ -155,6 +164,14 @@ void Path::read(const ConfigValue& value, std::string& member, const Site& site)
 }
 
 ConfigValue Path::write(const std::string& member) { return {.kind = Kind::path, .text = member}; }
+
+void PathOrTemplate::read(const ConfigValue& value, std::string& member, const Site& site) {
+  (is_template(value.text) ? Text::read : Path::read)(value, member, site);
+}
+
+ConfigValue PathOrTemplate::write(const std::string& member) {
+  return is_template(member) ? Text::write(member) : Path::write(member);
+}
 
 void Size::read(const ConfigValue& value, std::int64_t& member, const Site& site) {
   const std::int64_t bytes = parse_size(value.text).value_or(0);

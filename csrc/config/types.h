@@ -57,11 +57,27 @@ struct Pattern {
   static ConfigValue write(const std::string& member);
 };
 
+/// Any text but an empty one, as it is.
+struct Text {
+  std::string meaning = "a text";
+
+  std::string takes() const { return meaning; }
+  static void read(const ConfigValue& value, std::string& member, const Site& site);
+  static ConfigValue write(const std::string& member) { return Pattern::write(member); }
+};
+
 /// Text in which ${VARIABLES} are expanded.
 struct Path {
   std::string meaning = "a path";
 
   std::string takes() const { return meaning; }
+  static void read(const ConfigValue& value, std::string& member, const Site& site);
+  static ConfigValue write(const std::string& member);
+};
+
+/// A path, or the text of a Jinja template itself.
+struct PathOrTemplate {
+  static std::string takes() { return "a Jinja template or its file, or a tokenizer that has one"; }
   static void read(const ConfigValue& value, std::string& member, const Site& site);
   static ConfigValue write(const std::string& member);
 };

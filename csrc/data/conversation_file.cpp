@@ -90,13 +90,14 @@ std::uint64_t ConversationWriter::Output::checksum(std::uint64_t seed) const {
 }
 
 ConversationWriter::ConversationWriter(const std::string& path, const std::string& scratch,
-                                       std::int64_t seq_len)
+                                       std::int64_t seq_len, bool in_pairs)
     : header_{.seq_len = seq_len},
       main_{File::create(path), sizeof(ConversationHeader)},
       is_answer_{File::create_unnamed(scratch)},
       ends_{File::create_unnamed(scratch)},
       inputs_{File::create_unnamed(scratch)},
-      sample_ends_{File::create_unnamed(scratch)} {}
+      sample_ends_{File::create_unnamed(scratch)},
+      in_pairs_(in_pairs) {}
 
 void ConversationWriter::add(std::span<const std::int32_t> tokens,
                              std::span<const std::uint8_t> is_answer,
@@ -119,13 +120,15 @@ void ConversationWriter::add(std::span<const std::int32_t> tokens,
   close_samples(kOpenSamples);
 }
 
-/// First fit.
+/// First fit. A pair's second conversation joins the first.
 void ConversationWriter::pack(Range inputs) {
-  expect(!inputs.empty() && inputs.size() <= header_.seq_len, "a conversation fits a sample");
-  const auto fits = [&](const OpenSample& sample) { return sample.space >= inputs.size(); };
+  const auto fits = [&](const OpenSample& sample) {
+    return in_pairs_ ? sample.inputs.size() == 1 : sample.space >= inputs.size();
+  };
   auto chosen =
       std::find_if(open_.end() - std::min(kOpenSamples, std::ssize(open_)), open_.end(), fits);
   if (chosen == open_.end()) chosen = open_.insert(open_.end(), {header_.seq_len, {}});
+  expect(!inputs.empty() && inputs.size() <= chosen->space, "a conversation fits its sample");
   chosen->space -= inputs.size();
   chosen->inputs.push_back(inputs);
 }

@@ -64,8 +64,10 @@ class ConversationFile {
 /// Packs whole conversations into samples, in nearly their own order, and in constant memory.
 class ConversationWriter {
  public:
-  /// The arrays wait in files without names in `scratch`, until `finish` joins them.
-  ConversationWriter(const std::string& path, const std::string& scratch, std::int64_t seq_len);
+  /// The arrays wait in files without names in `scratch`, until `finish` joins them. With
+  /// `in_pairs`, each two conversations are a sample, which they have to fit.
+  ConversationWriter(const std::string& path, const std::string& scratch, std::int64_t seq_len,
+                     bool in_pairs = false);
 
   /// Conversations end to end. Each has 2 to seq_len + 1 tokens.
   void add(std::span<const std::int32_t> tokens, std::span<const std::uint8_t> is_answer,
@@ -95,6 +97,7 @@ class ConversationWriter {
 
   ConversationHeader header_;
   Output main_, is_answer_, ends_, inputs_, sample_ends_;
+  bool in_pairs_;
   RunningChecksum tokens_checksum_;
   std::deque<OpenSample> open_;
 };

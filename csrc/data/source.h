@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace sennit {
 
@@ -30,6 +31,11 @@ class Source {
 
   /// Allocates nothing. Refuses a token outside [0, vocabulary).
   virtual void read(std::int64_t index, std::int64_t vocabulary, const Sample& sample) const = 0;
+  /// A further number for each token of a sample. False if the source has no such column.
+  virtual bool read_column(std::string_view /*name*/, std::int64_t /*index*/,
+                           std::span<float> /*values*/) const {
+    return false;
+  }
 };
 
 }  // namespace sennit

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "graph/caches.h"
 #include "graph/loss_chunks.h"
 #include "graph/lowering.h"
 #include "graph/qk_clip.h"
@@ -87,9 +88,30 @@ std::vector<View> views_of(const Shapes& shapes, std::int64_t row_padding) {
   return views;
 }
 
+/// Sets the traced graph's outputs to those that it passes on for this purpose, and returns the
+/// terms that it adds to the step's sums.
+std::vector<Term> choose_results(const Model& model, const Signature& block, Purpose purpose,
+                                 Graph& traced) {
+  std::vector<Term> terms = block.terms;
+  std::erase_if(terms, [&](const Term& term) {
+    const bool is_validated = model.metrics[term.metric].is_validated;
+    return purpose != Purpose::train && !(purpose == Purpose::evaluate && is_validated);
+  });
+  if (!block.is_last || purpose == Purpose::sample) return terms;
+  const ValueId logits = std::exchange(traced.outputs, {})[0];
+  const auto cross_entropy = [&] {
+    return traced.apply(ops::token_loss, {logits, traced.read(columns::targets)});
+  };
+  if (purpose == Purpose::score) {
+    traced.outputs = {cross_entropy()};
+  } else if (!(purpose == Purpose::train ? model.has_own_loss : model.validates_own_loss())) {
+    terms.push_back({cross_entropy(), kCrossEntropy});
+  }
+  return terms;
+}
+
 CompiledBlock compile(const Model& model, const Signature& block, const BlockOptions& options) {
   const bool training = options.purpose == Purpose::train;
-  const bool has_loss = block.is_last && options.purpose != Purpose::sample;
   const int own_length = options.seq_len / options.place.axes[MeshAxis::context].size;
   const ShardingOptions sharding{.place = options.place,
                                  .dtype = options.dtype,
@@ -97,22 +119,29 @@ CompiledBlock compile(const Model& model, const Signature& block, const BlockOpt
                                  .tokens = std::int64_t{options.micro_batch} * own_length,
                                  .training = training,
                                  .document_mask = options.document_mask,
-                                 .experts_by_all_to_all = options.experts_by_all_to_all};
+                                 .experts_by_all_to_all = options.experts_by_all_to_all,
+                                 .passes_to_host = block.is_last};
   CompiledBlock compiled{.passes_gradient = training && block.passes_gradient};
 
   Graph traced = block.graph;
-  std::vector<Term> terms = training ? block.terms : std::vector<Term>{};
-  if (has_loss && !(training && model.has_own_loss)) {
-    const ValueId targets = traced.read(columns::targets);
-    terms.push_back({traced.apply(ops::token_loss, {traced.outputs[0], targets}), kCrossEntropy});
-  }
-  if (has_loss) traced.outputs.clear();
-  const int passed = static_cast<int>(traced.outputs.size());
+  const std::vector<Term> terms = choose_results(model, block, options.purpose, traced);
+  int passed = static_cast<int>(traced.outputs.size());
   for (const Term& term : terms) traced.outputs.push_back(term.value);
   auto [graph, placements] = shard(traced, block.weights, sharding, passed);
   if (training && options.qk_clip) record_peaks(graph, traced, *options.qk_clip);
   graph = fuse_rotaries(fuse_neighbours(fuse_matmuls(graph, block.fusion_keys, compiled.runs)));
-  graph = chunk_loss(graph, passed, chunk_rows(model, block, options), compiled.warnings);
+  if (model.cached_tokens > 0) {
+    expect(options.purpose == Purpose::sample && options.document_mask &&
+               options.micro_batch == 1 && own_length == options.seq_len,
+           "decoding takes one whole sequence at a time, with its positions");
+    Shapes caches;
+    graph = add_caches(graph, model.cached_tokens, caches);
+    compiled.caches = views_of(caches, options.row_padding);
+    passed += static_cast<int>(caches.size());
+  }
+  // What goes to the host can be made a chunk at a time too.
+  graph = chunk_loss(graph, block.is_last ? 0 : passed, chunk_rows(model, block, options),
+                     compiled.warnings);
   graph = cut_rounds(fuse_residuals(graph));
 
   std::vector<ValueId> seeds(graph.outputs.size(), kNone);
@@ -139,6 +168,9 @@ CompiledBlock compile(const Model& model, const Signature& block, const BlockOpt
 
   compiled.inputs = views_of(block.inputs, options.row_padding);
   compiled.outputs = views_of(both.graph.shapes(both.graph.outputs), options.row_padding);
+  const auto first_update = compiled.outputs.end() - std::ssize(compiled.caches);
+  compiled.cache_updates.assign(first_update, compiled.outputs.end());
+  compiled.outputs.erase(first_update, compiled.outputs.end());
   std::vector<bool> joined(block.weights.size());
   for (const WeightRun& run : compiled.runs) {
     for (const int slot : run) joined[slot] = true;
@@ -194,6 +226,23 @@ std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& mo
     compiled.push_back(found->second);
   }
   return compiled;
+}
+
+double model_flops(const Model& model, int seq_len) {
+  const auto flops_of = [&](const Model& which, Purpose purpose) {
+    double flops = 0;
+    for (const auto& block :
+         compile_blocks(which, {.purpose = purpose, .seq_len = seq_len, .micro_batch = 1})) {
+      for (const Routine& routine : block->routines) flops += routine.flops;
+    }
+    return flops;
+  };
+  const double forward = flops_of(model, Purpose::evaluate);
+  if (forward == 0 || std::ranges::none_of(model.parameters, &Parameter::frozen))
+    return 3 * forward;
+  Model thawed = model;
+  for (Parameter& parameter : thawed.parameters) parameter.frozen = false;
+  return 3 * forward * flops_of(model, Purpose::train) / flops_of(thawed, Purpose::train);
 }
 
 std::vector<std::string> warnings_of(

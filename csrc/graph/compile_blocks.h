@@ -18,7 +18,8 @@ namespace sennit {
 enum class Purpose : std::uint8_t {
   train,     ///< the loss and the gradients
   evaluate,  ///< the loss
-  sample,    ///< the logits
+  score,     ///< each token's cross-entropy
+  sample,    ///< the logits, or whatever else the last block gives
 };
 
 struct BlockOptions {
@@ -46,6 +47,8 @@ struct CompiledBlock {
   Routines routines;
   std::vector<View> inputs, outputs;  ///< as they lie between blocks, and so do their gradients
   bool passes_gradient = false;       ///< whether anything before this block learns
+  /// For decoding. The rows that are to join each cache are further outputs, after those above.
+  std::vector<View> caches, cache_updates;
   std::vector<WeightRun> runs;        ///< every weight slot, once
   std::vector<std::string> warnings;  ///< of logits that are stored whole, and why
 };
@@ -53,6 +56,10 @@ struct CompiledBlock {
 /// One rank's routines for each block. Equal blocks are compiled once, and share the result.
 std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& model,
                                                                  const BlockOptions& options);
+
+/// The FLOPs of training on one sequence, as MFU counts them: three times the forward pass, less
+/// the share of a step that frozen parameters spare, and with nothing recomputed.
+double model_flops(const Model& model, int seq_len);
 
 /// The blocks' warnings, each once.
 std::vector<std::string> warnings_of(

@@ -197,6 +197,7 @@ Graph fuse_residuals(const Graph& graph) {
       fused.inputs.push_back(node.inputs[1 - *side]);
       fused.outputs = node.outputs;
       fused.provenance.chunk = node.provenance.chunk;
+      fused.provenance.in_two_passes = node.provenance.in_two_passes;
     }
     rewrite.copy(fused);
   }

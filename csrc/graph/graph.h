@@ -59,6 +59,7 @@ struct Slot {
     router_bias,
     expert_counts,  ///< the step's count of each expert's choices
     logit_peaks,    ///< the step's, for QK-clip, from one of the block's attention heads on
+    cache,          ///< what decoding keeps of earlier tokens, by the block's own list of caches
     saved,          ///< what one of a block's routines leaves for a later one
     scratch,        ///< what lives within one routine
   };
@@ -94,6 +95,9 @@ struct Round {
 struct Provenance {
   std::string line;  ///< the author's, as "model.py:12"
   int chunk = -1;    ///< the rows of the loss that it serves, if the loss is taken in chunks
+  /// It serves a chunk too, but one whose gradient waits for all the others. The backward pass
+  /// makes its wide values again.
+  bool in_two_passes = false;
   Round round = {};
   double load = 1;  ///< the share of its rows that are live, if the experts' load is even
 

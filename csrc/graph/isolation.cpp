@@ -16,6 +16,7 @@ Model isolate_block(const Model& model, int block, std::vector<Constant> inputs,
   const Block& source = model.blocks[block];
   Model alone = model;
   alone.has_own_loss = false;
+  alone.teacher_blocks = 0;
   alone.parameters.clear();
   for (const int id : source.parameters) alone.parameters.push_back(model.parameters[id]);
 

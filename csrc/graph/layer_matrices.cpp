@@ -31,7 +31,8 @@ std::vector<int> count_layer_matrices(const Model& model) {
   std::vector<bool> has_other_use(counts.size());
   for (const Block& block : model.blocks) {
     const Graph& graph = block.graph;
-    const bool is_layer = &block != &model.blocks.front() && &block != &model.blocks.back();
+    const bool is_layer = &block != &model.blocks.front() && &block != &model.blocks.back() &&
+                          &block != &model.blocks[model.teacher_blocks];
     for (const Node& node : graph.nodes) {
       for (int input = 0; input < node.inputs.size(); ++input) {
         if (node.inputs[input] == kNone || node.op == &ops::detach) continue;

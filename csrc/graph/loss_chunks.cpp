@@ -3,6 +3,11 @@
 //   logits = linear(x, w)                   for each chunk of the rows:
 //   loss = cross_entropy(logits, ids)   ->    logits = linear(x[chunk], w)
 //                                             loss[chunk] = cross_entropy(logits, ids[chunk])
+//
+// A head's *tail* is the nodes that are cut with it. It ends where one number a token goes into
+// something that mixes tokens, such as a sum over each document. That and all that follows from it
+// is the *sequel*, which is not cut. No chunk's gradient is then known before the last chunk's
+// forward pass, so the backward pass makes the logits again.
 
 #include "graph/loss_chunks.h"
 
@@ -66,6 +71,10 @@ bool is_row_wise(const Node& node) {
   return node.op->row_wise;
 }
 
+struct Tail {
+  NodeSet nodes, sequel;
+};
+
 class Chunker {
  public:
   Chunker(const Graph& graph, int passed, ChunkRows rows)
@@ -78,22 +87,28 @@ class Chunker {
 
   Graph run(std::vector<std::string>& warnings) && {
     std::vector<ValueId> ends = terms_;
+    std::vector<const Node*> losses;
     for (const int index : live_) {
-      const Node& node = graph_.nodes[index];
-      if (node.op != &ops::cross_entropy) continue;
-      ends.push_back(node.inputs[0]);
-      warn_if_whole(node, warnings);
+      if (graph_.nodes[index].op != &ops::cross_entropy) continue;
+      ends.push_back(losses.emplace_back(&graph_.nodes[index])->inputs[0]);
+    }
+    // One head's sequel may cut another's tail short.
+    for (const int head : heads_behind(ends)) {
+      if (Tail tail = tail_of(head); obstacle_in(tail).empty()) sequel_.merge(tail.sequel);
     }
     for (const int head : heads_behind(ends)) {
-      if (NodeSet tail = tail_of(head); obstacle_in(tail).empty()) add_tail(std::move(tail));
+      if (Tail tail = tail_of(head); obstacle_in(tail).empty()) add_tail(std::move(tail.nodes));
     }
+    for (const Node* loss : losses) warn_if_whole(*loss, warnings);
     if (tails_.empty()) return graph_;
 
     for (const int node : live_) {
       const auto holds_node = [&](const NodeSet& tail) { return tail.contains(node); };
-      if (std::ranges::none_of(tails_, holds_node)) rewrite_.copy(graph_.nodes[node]);
+      if (std::ranges::any_of(tails_, holds_node) || sequel_.contains(node)) continue;
+      rewrite_.copy(graph_.nodes[node]);
     }
     for (const NodeSet& tail : tails_) cut(tail);
+    for (const int node : sequel_) rewrite_.copy(graph_.nodes[node]);
     return std::move(rewrite_).finish();
   }
 
@@ -113,12 +128,30 @@ class Chunker {
     return nodes.contains(producer_of(graph_, value));
   }
 
+  bool reads(const Node& node, const NodeSet& nodes) const {
+    return std::ranges::any_of(node.inputs, [&](ValueId input) { return is_from(nodes, input); });
+  }
+
+  /// Whether the node needs more of the tail's rows than its own.
+  bool mixes(const Node& node, const NodeSet& tail) const {
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      if (is_from(tail, node.inputs[i]) && !goes_by_rows(node, i)) return true;
+    }
+    return !is_row_wise(node);
+  }
+
   /// The head, and all that depends on it.
-  NodeSet tail_of(int head) const {
-    NodeSet tail{head};
-    for (const int node : live_) {
-      const auto from_tail = [&](ValueId input) { return is_from(tail, input); };
-      if (std::ranges::any_of(graph_.nodes[node].inputs, from_tail)) tail.insert(node);
+  Tail tail_of(int head) const {
+    Tail tail{{head}, sequel_};
+    for (const int index : live_) {
+      const Node& node = graph_.nodes[index];
+      const bool follows = reads(node, tail.sequel);
+      if (!follows && !reads(node, tail.nodes)) continue;
+      const bool takes_wide_values = std::ranges::any_of(node.inputs, [&](ValueId input) {
+        return is_from(tail.nodes, input) && graph_.shape(input).cols > 1;
+      });
+      const bool is_sequel = (follows || mixes(node, tail.nodes)) && !takes_wide_values;
+      (is_sequel ? tail.sequel : tail.nodes).insert(index);
     }
     return tail;
   }
@@ -128,14 +161,16 @@ class Chunker {
   }
 
   /// Why the tail cannot be cut into chunks, or nothing.
-  std::string obstacle_in(const NodeSet& tail) const {
+  std::string obstacle_in(const Tail& whole) const {
+    const NodeSet &tail = whole.nodes, &sequel = whole.sequel;
+    for (const int index : sequel) {
+      if (!has_weight(graph_.nodes[index])) continue;
+      return fmt::format("the matmul at {} needs all of the head's rows",
+                         graph_.nodes[index].provenance.line);
+    }
     for (const int index : tail) {
       const Node& node = graph_.nodes[index];
-      bool mixes = !is_row_wise(node);
-      for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-        mixes = mixes || (is_from(tail, node.inputs[i]) && !goes_by_rows(node, i));
-      }
-      if (!mixes) continue;
+      if (!mixes(node, tail) && !reads(node, sequel)) continue;
       if (node.op->kind == Op::Kind::kernel) {
         return fmt::format("the {} at {} needs all of the head's rows", node.op->name,
                            node.provenance.line);
@@ -145,7 +180,9 @@ class Chunker {
           "slice or join its features, or else set parallel.sequence=false",
           node.provenance.line);
     }
-    const auto leaves = [&](ValueId output) { return is_from(tail, output); };
+    const auto leaves = [&](ValueId output) {
+      return is_from(tail, output) || is_from(sequel, output);
+    };
     if (std::ranges::any_of(passed_, leaves)) return "the block passes on what the head gives";
     // A matmul of two weights has no row for each token.
     const auto is_apart = [&](ValueId term) {
@@ -183,23 +220,31 @@ class Chunker {
 
   void cut(const NodeSet& tail) {
     const std::int64_t rows = rows_of(tail), chunks = ceil_div(rows, rows_.most);
-    std::map<ValueId, std::vector<Patch>> terms;
-    for (const ValueId term : terms_) {
-      if (is_from(tail, term)) terms[term] = {};
+    std::map<ValueId, std::vector<Patch>> results;
+    for (const int node : sequel_) {
+      for (const ValueId input : graph_.nodes[node].inputs) {
+        if (is_from(tail, input)) results[input] = {};
+      }
     }
-    for (std::int64_t i = 0; i < chunks; ++i, ++chunk_) {
+    const bool in_two_passes = !results.empty();
+    for (const ValueId term : terms_) {
+      if (is_from(tail, term)) results[term] = {};
+    }
+    for (std::int64_t i = 0; i < chunks; ++i) {
       const Range units = part_of(ceil_div(rows, rows_.multiple), chunks, i);
       const Range range{units.begin * rows_.multiple, std::min(units.end * rows_.multiple, rows)};
-      for (const int node : tail) copy_rows(graph_.nodes[node], tail, range);
-      for (auto& [term, parts] : terms) parts.push_back({range.begin, rewrite_(term)});
+      const int chunk = in_two_passes ? -1 : chunks_++;
+      for (const int node : tail) copy_rows(graph_.nodes[node], tail, range, chunk);
+      for (auto& [value, parts] : results) parts.push_back({range.begin, rewrite_(value)});
     }
-    rewrite_.to.provenance.chunk = -1;
-    for (const auto& [term, parts] : terms) {
-      rewrite_.replace(term, assemble(rewrite_.to, parts, Dim::rows, rows));
+    rewrite_.to.provenance = {rewrite_.to.provenance.line};
+    for (const auto& [value, parts] : results) {
+      rewrite_.replace(value, assemble(rewrite_.to, parts, Dim::rows, rows));
     }
   }
 
-  void copy_rows(const Node& node, const NodeSet& tail, Range range) {
+  /// A chunk that takes two passes has no number.
+  void copy_rows(const Node& node, const NodeSet& tail, Range range, int chunk) {
     Graph& to = rewrite_.to;
     to.provenance = {node.provenance.line};
     std::vector<ValueId> inputs;
@@ -219,7 +264,8 @@ class Chunker {
     if (node.op->is_random) {
       attributes = attributes.with("first_row", attributes.get("first_row") + range.begin);
     }
-    to.provenance.chunk = chunk_;
+    to.provenance.chunk = chunk;
+    to.provenance.in_two_passes = chunk < 0;
     rewrite_.replace(node.outputs, to.add(*node.op, std::move(inputs), std::move(attributes)));
   }
 
@@ -228,8 +274,9 @@ class Chunker {
   const ChunkRows rows_;
   const NodeSet live_;
   std::vector<NodeSet> tails_;
+  NodeSet sequel_;
   Rewrite rewrite_;
-  int chunk_ = 0;  // counted through all tails
+  int chunks_ = 0;  // counted through all tails
 };
 
 }  // namespace

@@ -37,6 +37,12 @@ BatchColumn Model::derive_column(DerivedColumn::Kind kind, int distance) {
   return derived_columns.back().column;
 }
 
+BatchColumn Model::name_column(std::string_view name) {
+  const auto known = std::ranges::find(named_columns, name, &BatchColumn::name);
+  if (known != named_columns.end()) return *known;
+  return named_columns.emplace_back(add_column(name, DType::f32));
+}
+
 void Model::add_router(Router router) {
   router.first_expert = routed_experts();
   routers.push_back(std::move(router));
@@ -48,6 +54,11 @@ std::int64_t Model::routed_experts() const {
 
 bool Model::has_experts() const {
   return std::ranges::any_of(parameters, [](const Parameter& each) { return each.experts > 0; });
+}
+
+bool Model::validates_own_loss() const {
+  return std::ranges::any_of(metrics,
+                             [](const Metric& it) { return it.is_loss && it.is_validated; });
 }
 
 const Parameter& Model::parameter(std::string_view name) const {

@@ -24,6 +24,13 @@ struct Split {
 /// Of initial values. A uniform one reaches one deviation to each side, and a truncated one two.
 enum class Distribution : std::uint8_t { normal, uniform, truncated_normal };
 
+/// What a checkpoint has of a parameter.
+enum class Saved : std::uint8_t {
+  whole,
+  by_name,  ///< its shape, since it is frozen, and `model.pretrained` has its values
+  never,    ///< nothing, since it is a teacher's
+};
+
 struct Parameter {
   std::string name;
   std::vector<std::int64_t> dims;  ///< one or two
@@ -35,6 +42,7 @@ struct Parameter {
   Distribution distribution = Distribution::normal;
   bool is_stacked_bias = false;  ///< a matrix that weight decay skips all the same
   double lr_scale = 1;
+  Saved saved = Saved::whole;
 
   Shape shape() const { return {DType::f32, dims.size() == 1 ? 1 : dims[0], dims.back()}; }
   MeshView view() const { return experts > 0 ? MeshView::experts : MeshView::dense; }
@@ -59,6 +67,8 @@ struct DerivedColumn {
 struct Metric {
   std::string name;
   bool is_loss = false;  ///< whether it is a term of the loss
+  /// Whether validation has it too. Such a term of the loss stands in for the cross-entropy there.
+  bool is_validated = false;
 };
 
 /// A number for each token, which a block adds to one of the model's metrics.
@@ -102,15 +112,22 @@ struct Model {
                                             columns::loss_weights, columns::token_weights};
   std::vector<Router> routers = {};
   std::vector<DerivedColumn> derived_columns = {};
+  std::vector<BatchColumn> named_columns = {};  ///< which the data or the caller gives
+  int teacher_blocks = 0;                       ///< those that come before the model's own
+  /// If not 0, the model decodes: it takes a few tokens at a time, and remembers so many.
+  std::int64_t cached_tokens = 0;
 
   /// Declares one more column of the batch, which the caller fills for each step.
   BatchColumn add_column(std::string_view name, DType dtype);
   /// The same for one that the batch's loader fills, unless the model has it already.
   BatchColumn derive_column(DerivedColumn::Kind kind, int distance);
+  /// The same for one of fp32 that goes by its name.
+  BatchColumn name_column(std::string_view name);
   void add_router(Router router);
   /// Of all routers together.
   std::int64_t routed_experts() const;
   bool has_experts() const;
+  bool validates_own_loss() const;
   /// Refuses a name that the model does not have.
   const Parameter& parameter(std::string_view name) const;
   /// The blocks that use each parameter: more than one where weights are tied.

@@ -45,6 +45,8 @@ extern const Op detach;
 
 /// (logits, targets) -> each token's loss. Sharding turns it into the kernels of the loss.
 extern const Op token_loss;
+/// (x) -> for each token, the sum of a column over its document, or its `whole_sequence`.
+extern const Op document_sum;
 
 /// (x, ids) -> a row for each of a token's choices among `experts`, on the rank of its expert.
 extern const Op dispatch;

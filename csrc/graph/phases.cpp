@@ -53,9 +53,10 @@ Phases assign_phases(const Differentiated& block, bool split) {
     }
   }
   for (int node = forward; node < nodes; ++node) {
-    // A round that overflows keeps nothing, and so cannot wait for W.
-    const bool overflows = graph.nodes[node].provenance.round.overflows();
-    if (!split || for_inputs[node] || overflows) run(run, node, Phase::backward);
+    // A round that overflows, and a chunk's second pass, keep nothing, and so cannot wait for W.
+    const Provenance& origin = graph.nodes[node].provenance;
+    const bool keeps_nothing = origin.round.overflows() || origin.in_two_passes;
+    if (!split || for_inputs[node] || keeps_nothing) run(run, node, Phase::backward);
   }
   for (int node = forward; node < nodes; ++node) run(run, node, Phase::weight);
   return phases;
@@ -102,6 +103,7 @@ class Recomputation {
     const Node& node = graph_.nodes[producer];
     if (node.op->kind == Op::Kind::layout && node.op != &ops::concat) return kept(node.inputs[0]);
     if (node.op->recomputed == Op::Recomputed::never) return true;
+    if (node.provenance.in_two_passes) return graph_.shape(value).cols == 1;
     if (node.op->recomputed == Op::Recomputed::always || keep_ == Keep::inputs ||
         node.provenance.round.overflows()) {
       return false;

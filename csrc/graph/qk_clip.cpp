@@ -146,7 +146,7 @@ void record_peaks(Graph& sharded, const Graph& traced, double limit) {
 
 std::vector<ClippedHeads> find_clipped_heads(const Model& model) {
   std::vector<ClippedHeads> all;
-  for (int index = 0; index < model.blocks.size(); ++index) {
+  for (int index = model.teacher_blocks; index < model.blocks.size(); ++index) {
     const Block& block = model.blocks[index];
     std::int64_t heads = 0;
     for (const Node& node : block.graph.nodes) {

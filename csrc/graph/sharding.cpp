@@ -223,9 +223,10 @@ ShardedGraph shard(const Graph& traced, const std::vector<Placements>& weights,
   for (const Node& node : traced.nodes) sharder.shard(node);
   std::vector<Placement> placements;
   for (const ValueId output : traced.outputs) {
-    const bool rests = placements.size() < passed;
-    placements.push_back(rests ? sharder.tensor.resting()
-                               : sharder.find(output).placements[MeshAxis::tensor]);
+    const bool is_passed = placements.size() < passed, rests = is_passed && !options.passes_to_host;
+    placements.push_back(rests       ? sharder.tensor.resting()
+                         : is_passed ? sharder.tensor.whole()
+                                     : sharder.find(output).placements[MeshAxis::tensor]);
     const ValueId local = sharder.find(output, sharder.usual(output, placements.back()));
     sharder.graph.outputs.push_back(cast(sharder.graph, local, rests ? options.dtype : DType::f32));
   }

@@ -19,6 +19,7 @@ struct ShardingOptions {
   bool training = true;     ///< otherwise there is no dropout
   bool document_mask = false;
   bool experts_by_all_to_all = false;
+  bool passes_to_host = false;  ///< and not to another block
 };
 
 /// How the tokens of one dispatch reach their experts' rows, as docs/kernels.md has these values.
@@ -120,8 +121,9 @@ struct ShardedGraph {
 std::string describe_placement(const Graph& traced, const std::vector<Placements>& weights,
                                const ShardingOptions& options, ValueId value);
 
-/// Inputs arrive at rest, and the first `passed` outputs leave so. The others, which are terms of
-/// the loss and metrics, stay where they lie on the tensor axis and become fp32.
+/// Inputs arrive at rest, and the first `passed` outputs leave so, or for the host whole and in
+/// fp32. The others, which are terms of the loss and metrics, stay where they lie on the tensor
+/// axis and become fp32.
 ShardedGraph shard(const Graph& traced, const std::vector<Placements>& weights,
                    const ShardingOptions& options, std::size_t passed);
 

@@ -19,27 +19,6 @@ constexpr int kDevice = static_cast<int>(Tier::device), kHost = static_cast<int>
 /// What a rank has taken of the host before it compiles: Python and the libraries.
 constexpr std::int64_t kProcessBytes = 72 * kMiB;
 
-/// Of one sequence, with nothing recomputed.
-double flops_of(const Model& model, Purpose purpose, int seq_len) {
-  double flops = 0;
-  for (const auto& block :
-       compile_blocks(model, {.purpose = purpose, .seq_len = seq_len, .micro_batch = 1})) {
-    for (const Routine& routine : block->routines) flops += routine.flops;
-  }
-  return flops;
-}
-
-/// Three times the forward pass, less the share of a step that frozen parameters spare.
-double model_flops(const Job& job) {
-  const int seq_len = job.config.data.seq_len;
-  Model thawed = job.model;
-  for (Parameter& parameter : thawed.parameters) parameter.frozen = false;
-  const double forward = flops_of(job.model, Purpose::evaluate, seq_len);
-  if (forward == 0) return 0;
-  return 3 * forward * job.config.train.global_batch *
-         flops_of(job.model, Purpose::train, seq_len) / flops_of(thawed, Purpose::train, seq_len);
-}
-
 std::set<std::string> describe_attention(const CompiledBlocks& blocks, const GpuTraits& gpu) {
   std::set<std::string> routes;
   for (const auto& block : blocks) {
@@ -195,7 +174,8 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
   }
   prediction.exposed_seconds = std::max(0.0, step - ideal.step_seconds);
   prediction.transfer_seconds = time_collectives(compiler, prices);
-  prediction.utilization = model_flops(job) / (step * prices.peak_flops() * job.ranks);
+  prediction.utilization = model_flops(job.model, job.config.data.seq_len) *
+                           job.config.train.global_batch / (step * prices.peak_flops() * job.ranks);
   if (const std::optional<GpuTraits>& gpu = compiler.layout.target.gpu) {
     prediction.attention = describe_attention(compiler.blocks, *gpu);
   }

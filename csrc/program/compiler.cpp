@@ -113,8 +113,7 @@ State Compiler::state(int pipeline_rank) const {
   for (int stage = 0; stage < stages.size(); ++stage) {
     block_ranks.resize(stages[stage].end, schedule.owners[stage]);
   }
-  return plan_state(model, layout, groups, block_ranks, rank_at(pipeline_rank),
-                    purpose == Purpose::sample ? blocks.back()->outputs[0] : View{});
+  return plan_state(model, layout, groups, blocks, block_ranks, rank_at(pipeline_rank));
 }
 
 Program Compiler::outline(int pipeline_rank, bool poison) const {

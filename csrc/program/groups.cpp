@@ -70,7 +70,11 @@ Groups group_parameters(const Model& model, const std::vector<const UpdateRule*>
         const Placements placements = place.place(parameter);
         const Box box = place.box(parameter.shape(), placements);
         groups.positions[ids[slot]] = {index, next};
-        group.members.push_back({ids[slot], placements, box, {next, next + box.size()}});
+        group.members.push_back({ids[slot],
+                                 placements,
+                                 box,
+                                 {next, next + box.size()},
+                                 parameter.saved == Saved::whole});
         next += box.size();
         group.size += first_rank.box(parameter.shape(), placements).size();
       }

@@ -29,6 +29,7 @@ struct Member {
   Placements placements;
   Box box;         ///< of the logical parameter
   Range elements;  ///< of the group
+  bool is_saved = true;
 };
 
 /// Parameters that are stored, gathered, reduced and updated as one flat array, like FSDP's flat

@@ -124,10 +124,11 @@ Operand State::sum_squares(Access access) const {
 std::vector<Segment> State::saved(const Groups& declared) const {
   std::vector<Segment> segments;
   for (const GroupState& state : groups) {
-    const std::vector<StateSlot>& slots = declared.all[state.group].slots;
+    const ParameterGroup& group = declared.all[state.group];
     for (int member = 0; member < state.owned.size(); ++member) {
-      for (int slot = 0; slot < slots.size() && !state.owned[member].empty(); ++slot) {
-        if (slots[slot].is_saved) segments.push_back({&state, member, slot});
+      if (state.owned[member].empty() || !group.members[member].is_saved) continue;
+      for (int slot = 0; slot < group.slots.size(); ++slot) {
+        if (group.slots[slot].is_saved) segments.push_back({&state, member, slot});
       }
     }
   }
@@ -135,7 +136,7 @@ std::vector<Segment> State::saved(const Groups& declared) const {
 }
 
 State plan_state(const Model& model, const Layout& layout, const Groups& groups,
-                 const std::vector<int>& block_ranks, int rank, const View& logits) {
+                 const CompiledBlocks& blocks, const std::vector<int>& block_ranks, int rank) {
   State state;
   for (int index = 0; index < groups.all.size(); ++index) {
     const ParameterGroup& group = groups.all[index];
@@ -171,7 +172,18 @@ State plan_state(const Model& model, const Layout& layout, const Groups& groups,
   state.host_batch = add(state, {Role::io, batch_bytes, Tier::host});
   state.totals = add(state, {Role::io, totals_bytes});
   state.host_totals = add(state, {Role::io, totals_bytes, Tier::host});
-  if (present(logits.shape)) state.logits = add(state, {Role::io, logits.bytes()});
+
+  state.caches.resize(blocks.size());
+  for (std::size_t index = 0; index < blocks.size(); ++index) {
+    if (block_ranks[index] != layout.mesh.index(rank, MeshAxis::pipeline)) continue;
+    const CompiledBlock& block = *blocks[index];
+    for (std::size_t i = 0; i < block.caches.size(); ++i) {
+      state.caches[index].push_back({add(state, {Role::io, block.caches[i].bytes()}),
+                                     add(state, {Role::io, block.cache_updates[i].bytes()})});
+    }
+    if (index + 1 < blocks.size() || block.outputs.empty()) continue;
+    state.output = add(state, {Role::io, block.outputs[0].bytes() * layout.schedule.micro_batches});
+  }
   return state;
 }
 

@@ -77,6 +77,11 @@ constexpr std::int64_t metric_offset(std::int64_t metric) {
 }
 std::int64_t counts_offset(const Model& model, int router);
 
+/// What decoding keeps of earlier tokens for one op, and the rows that its last run would add.
+struct CacheBuffers {
+  int kept = -1, update = -1;
+};
+
 /// A rank's lasting memory. Each of its programs begins with these buffers.
 struct State {
   std::vector<Buffer> buffers;
@@ -88,7 +93,10 @@ struct State {
   std::vector<int> staging;
   /// Under QK-clip, where each block's peaks begin in the totals, and where the last block's end.
   std::vector<std::int64_t> peak_offsets;
-  int logits = -1;  ///< when sampling
+  /// What the last block gives the host for each micro-batch, on the ranks that have that block.
+  /// Unlike the others, it lasts only until another program runs.
+  int output = -1;
+  std::vector<std::vector<CacheBuffers>> caches;  ///< by block, on its own rank
 
   /// Null if the rank does not have the group.
   const GroupState* find(int group) const;
@@ -98,8 +106,8 @@ struct State {
   std::vector<Segment> saved(const Groups& declared) const;
 };
 
-/// `block_ranks` is the pipeline rank of each block, and `logits` is empty unless sampling.
+/// `block_ranks` is the pipeline rank of each block.
 State plan_state(const Model& model, const Layout& layout, const Groups& groups,
-                 const std::vector<int>& block_ranks, int rank, const View& logits);
+                 const CompiledBlocks& blocks, const std::vector<int>& block_ranks, int rank);
 
 }  // namespace sennit

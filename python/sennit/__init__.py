@@ -4,6 +4,7 @@ from sennit import _dependencies, nn  # noqa: F401 (the first explains a failure
 from sennit._core import Error, Evaluation, Refusal, StepResult
 from sennit.config import Config, load_config
 from sennit.models.shape import Shape
+from sennit.scorer import Scorer, Scores
 from sennit.trainer import Trainer
 
 __all__ = [
@@ -11,6 +12,8 @@ __all__ = [
     "Error",
     "Evaluation",
     "Refusal",
+    "Scorer",
+    "Scores",
     "Shape",
     "StepResult",
     "Trainer",

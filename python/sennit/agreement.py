@@ -20,6 +20,7 @@ _FREE = ("run.threads", "offload.dir", "offload.host_memory", "log.tensorboard",
 _PLACES = (
     *("model.family", "model.pretrained", "model.config", "data.tokenizer", "data.cache"),
     *("data.train", "data.validation", "checkpoint.local"),
+    *("lora.adapter", "distill.teacher", "data.chat_template"),
 )
 # Of a pretrained model, one value is compared in so many parameters.
 _PROBE_STRIDE = 7
@@ -68,14 +69,13 @@ def _model_facts(blueprint: Blueprint) -> Iterator[tuple[str, str]]:
     if blueprint.tokenizer is not None:
         for name, contents in sorted(blueprint.tokenizer.files().items()):
             yield f"the digest of data.tokenizer's {name}", _digest_of_bytes(contents)
-    if blueprint.pretrained is not None:
+    for key, weights in blueprint.stored.items():
         # Models that were tuned from one base differ in almost every value, so a few tell.
-        names = [name for name in blueprint.model.parameter_names if name in blueprint.pretrained]
-        probed = names[::_PROBE_STRIDE]
-        values = [
-            blueprint.pretrained.read(name, (0, 1), (0, 1)).tobytes().hex() for name in probed
+        probed = [name for name in blueprint.model.parameter_names if name in weights][
+            ::_PROBE_STRIDE
         ]
-        yield "the digest of model.pretrained's weights", digest_of(values)
+        values = [weights.read(name, (0, 1), (0, 1)).tobytes().hex() for name in probed]
+        yield f"the digest of {key}'s weights", digest_of(values)
 
 
 def _digest_of_bytes(contents: bytes) -> str:

@@ -1,5 +1,6 @@
 """A caller's rows of tokens, checked and padded for the core."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ IGNORED = -100
 
 
 class Rows(NamedTuple):
-    """Each is sequences by their length. The last two are empty unless they were given."""
+    """Each is sequences by their length. The last three are empty unless they were given."""
 
     tokens: NDArray[np.int64]
     targets: NDArray[np.int64]
     documents: NDArray[np.int64]
     weights: NDArray[np.float32]
+    columns: dict[str, NDArray[np.float32]]
 
 
 def rows_of_tokens(
@@ -26,6 +28,7 @@ def rows_of_tokens(
     targets: ArrayLike | None = None,
     documents: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    columns: Mapping[str, ArrayLike] | None = None,
 ) -> Rows:
     """Pads each row to `length`, with targets that do not count."""
     lengths = [len(row) for row in _checked("tokens", tokens, "iu", length)]
@@ -48,9 +51,13 @@ def rows_of_tokens(
         padded("targets", targets, IGNORED, np.int64),
         padded("documents", documents, -1, np.int64),
         padded("weights", weights, 0, np.float32),
+        {
+            n: padded(f"the values of '{n}'", each, 0, np.float32)
+            for n, each in (columns or {}).items()
+        },
     )
-    if not np.isfinite(rows.weights).all():
-        raise Refusal("weights have to be finite")
+    if not all(np.isfinite(each).all() for each in (rows.weights, *rows.columns.values())):
+        raise Refusal("weights and columns have to be finite")
     return rows
 
 

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from sennit import nn
-from sennit.lora import Lora
 from sennit.models.families import FAMILIES
 from sennit.models.shape import SHAPE_KEYS, Shape, keys_of
-from sennit.nn.adapter import Adapter
+from sennit.tuning.lora import Lora
 
 # These may change when a run resumes. The other keys decide what the weights mean.
 _SETTINGS = ("dropout", "init_std", "max_positions")
@@ -21,6 +19,14 @@ class Carried:
 
     folder: str
     tensors: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class BaseWeights:
+    """Those of `model.pretrained` under LoRA, which a checkpoint may name in place of a copy."""
+
+    folder: str
     digest: str
 
 
@@ -39,6 +45,7 @@ class Description:
     keeps_architecture: bool = False
     """Whether it has just that family's parameters and logits."""
     carried: Carried | None = None
+    base_weights: BaseWeights | None = None
 
     @property
     def named_as(self) -> str:
@@ -51,9 +58,6 @@ class Description:
         name = self.base if self.keeps_architecture else self.family
         return name if name in FAMILIES else None
 
-    def adapters(self, model: nn.Model) -> dict[str, Adapter]:
-        return {} if self.lora is None else self.lora.adapters(model, self.named_as)
-
     def to_json(self, graph: Mapping[str, str] | None = None) -> str:
         """`graph` is the digests of the traced model, by which a resume tells that code changed."""
         parts: dict[str, Any] = {}
@@ -65,15 +69,16 @@ class Description:
             parts = {"source": self.family, "architecture": architecture, "settings": settings}
             parts["token_ids"] = self.token_ids
         if self.lora is not None:
-            parts["lora"] = asdict(self.lora)
-            if not self.lora.dora:
-                del parts["lora"]["dora"]  # which earlier releases do not know
+            newer = ("dora", "modules_to_save")  # which earlier releases do not know
+            parts["lora"] = {k: v for k, v in asdict(self.lora).items() if v or k not in newer}
             scale = {"lora.rank": self.lora.rank, "lora.alpha": self.lora.alpha}
             parts["architecture"] = parts.get("architecture", {}) | scale
         if self.base is not None:
             parts |= {"base": self.base, "keeps_architecture": self.keeps_architecture}
         if self.carried is not None:
             parts["carried"] = asdict(self.carried)
+        if self.base_weights is not None:
+            parts["base_weights"] = asdict(self.base_weights)
         if graph is not None:
             parts["graph"] = graph
         return json.dumps(parts)
@@ -82,10 +87,11 @@ class Description:
     def from_json(cls, text: str) -> Self:
         parts = json.loads(text)
         lora = Lora(**parts["lora"]) if "lora" in parts else None
+        weights = BaseWeights(**parts["base_weights"]) if "base_weights" in parts else None
         if "source" not in parts:
-            return cls(lora=lora)
+            return cls(lora=lora, base_weights=weights)
         keys = parts["architecture"] | parts["settings"]
         shape = Shape(**{key: keys[key] for key in SHAPE_KEYS if key in keys})
         carried = Carried(**parts["carried"]) if "carried" in parts else None
-        origin = parts.get("base"), parts.get("keeps_architecture", False), carried
+        origin = parts.get("base"), parts.get("keeps_architecture", False), carried, weights
         return cls(parts["source"], shape, keys["args"], parts["token_ids"], lora, *origin)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any, Self, cast
@@ -20,6 +20,7 @@ from sennit.batches import Rows, rows_of_tokens
 from sennit.blueprint import Blueprint, make_blueprint
 from sennit.config import Config
 from sennit.data.sources import require_long_samples, tokenize
+from sennit.inference.samples import Samples
 from sennit.job import first_rank_first, together
 from sennit.nn.first_values import Bounds
 from sennit.nn.running import cut, run_block
@@ -64,7 +65,7 @@ def _opener(
         blueprint.describe_tokenizer(),
         blueprint.attachments | (blueprint.tokenizer.files() if blueprint.tokenizer else {}),
         blueprint.first_weights,
-        blueprint.pretrained.notes if blueprint.pretrained else [],
+        blueprint.notes,
         data,
         training,
         ema,
@@ -86,9 +87,12 @@ class Trainer(Sealed):
         self._has_stepped = False
         self._masks_documents = config["data.document_mask"]
         if self._masks_documents is None:
-            self._masks_documents = config["data.format"] == "chat"
+            self._masks_documents = config["data.format"] != "tokens"
         blueprint = _agreed_blueprint(config, model, training=True)
-        self._model = blueprint.model
+        self._config, self._blueprint, self._model = config, blueprint, blueprint.model
+        self._changes = 0
+        # It comes first, so that the run is planned for the memory that it leaves.
+        self._samples = Samples(config, blueprint) if config["log.samples"] else None
         self._open: _core.Trainer | None = _opener(config, blueprint, training=True)(False)
         self._state: dict[str, Any] = json.loads(self._open.callers_state or "{}")
 
@@ -154,6 +158,7 @@ class Trainer(Sealed):
         *,
         weights: ArrayLike | None = None,
         documents: ArrayLike | None = None,
+        columns: Mapping[str, ArrayLike] | None = None,
         lr: float | None = None,
     ) -> StepResult:
         """Trains on this data rank's share of your batch, or else on the next of `data.train`.
@@ -161,22 +166,29 @@ class Trainer(Sealed):
         Each array has `global_batch / data_ranks` rows, of up to `data.seq_len` each. A target of
         -100 does not count. Each counted token's loss and metrics are multiplied by its entry in
         `weights`, and their sum is divided by the number of those tokens. Under
-        `data.document_mask`, a new document begins wherever `documents` changes. `lr` stands in for
-        the schedule's learning rate in this step, and has to be the same on all ranks.
+        `data.document_mask`, a new document begins wherever `documents` changes. `columns` has
+        such an array for each `nn.column` of the model. `lr` stands in for the schedule's learning
+        rate in this step, and has to be the same on all ranks.
         """
+        parts = tokens, targets, weights, documents, columns
 
         def check() -> Rows | None:
             if lr is not None and not (isinstance(lr, Real) and 0 <= lr < math.inf):
                 raise Refusal(f"lr is a number from 0 up, not {lr!r}")
             self._hand_over_state()
-            if tokens is None and targets is None and weights is None and documents is None:
+            if all(each is None for each in parts):
                 return None
             if tokens is None or targets is None:
                 raise Refusal("a batch of your own needs both tokens and targets")
-            return self._rows(tokens, self._seq_len, documents, targets=targets, weights=weights)
+            if not isinstance(columns, Mapping | None):
+                raise Refusal(f"columns are a dict of arrays, not {type(columns).__name__}")
+            if unread := sorted(set(columns or ()) - self._model.columns):
+                raise Refusal(f"the batch has the column '{unread[0]}', which no nn.column reads")
+            others: dict[str, Any] = {"targets": targets, "weights": weights, "columns": columns}
+            return self._rows(tokens, self._seq_len, documents, **others)
 
         # A plain step from the config's data needs no exchange of its own among the ranks.
-        is_plain = all(each is None for each in (tokens, targets, weights, documents, lr))
+        is_plain = all(each is None for each in (*parts, lr))
         rows = check() if is_plain else together(check, self._run)
         if lr is not None:
             _core.require_agreement([("the step's lr", repr(float(lr)))], "give all of them one")
@@ -189,7 +201,7 @@ class Trainer(Sealed):
         tokens: ArrayLike,
         length: int,
         documents: ArrayLike | None,
-        **others: ArrayLike | None,
+        **others: Any,
     ) -> Rows:
         if documents is not None and not self._masks_documents:
             raise Refusal("documents are kept apart only under data.document_mask; set it to true")
@@ -213,9 +225,17 @@ class Trainer(Sealed):
         if not self._has_stepped and self.steps_done < self.last_step:
             together(lambda: self._trackers.start(self.steps_done + 1))
             self._has_stepped = True
+            if self._samples and self._run.validate_start():
+                self._show_samples()
         result = step()
         self._trackers.log(self._run.logged_line)
+        if self._samples and result.validation_loss is not None:
+            self._show_samples()
         return result
+
+    def _show_samples(self) -> None:
+        assert self._samples is not None and self._open is not None
+        self._samples.show(self._open, self._changes)
 
     def evaluate(self, *, ema: bool = False) -> Evaluation:
         """The loss on `train.eval_batches` batches of each set of `data.validation`.
@@ -258,6 +278,7 @@ class Trainer(Sealed):
         digest = hashlib.blake2b(whole.data, digest_size=8).hexdigest()
         _core.require_agreement([("the new values", f"{name} {digest}")], "give all of them one")
         self._run.set_parameter(name, whole)
+        self._changes += 1
 
     def activation(
         self, name: str, tokens: ArrayLike, *, documents: ArrayLike | None = None
@@ -299,7 +320,7 @@ class Trainer(Sealed):
             if self._open is not None:
                 self._open.finish_saving()
         finally:
-            self._open = None
+            self._open = self._samples = None
             self._trackers.close()
 
     def __repr__(self) -> str:

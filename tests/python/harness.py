@@ -117,7 +117,8 @@ def metrics(run="run"):
 
 def curve(run="run"):
     """The metrics without their timings: what a second run has to repeat exactly."""
-    return [{k: v for k, v in line.items() if "second" not in k} for line in metrics(run)]
+    lines = metrics(run)
+    return [{k: v for k, v in x.items() if "second" not in k and k != "mfu"} for x in lines]
 
 
 def files(folder):

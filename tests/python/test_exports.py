@@ -9,9 +9,9 @@ from harness import NO_MODEL, tiny
 from published_tokenizers import BYTES, CASES, CHATML, PLAIN, write_files
 from sennit import Error, Refusal, Trainer, saved
 from sennit.cli import main
-from sennit.cli.sampling import Sampling
 from sennit.data.tokenizer import load_tokenizer
 from sennit.hf.export import export
+from sennit.inference.sampling import Sampling
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -9,9 +9,9 @@ import pytest
 from harness import write_config
 from published_tokenizers import BYTES, CHATML, PLAIN, write_files
 from sennit.cli import main
-from sennit.cli.sampling import Sampling
 from sennit.data.chat_prompt import encode_chat_prompt
 from sennit.data.tokenizer import load_tokenizer
+from sennit.inference.sampling import Sampling
 
 pytestmark = pytest.mark.usefixtures("workspace")
 SMALL = {"model.vocab": None, "model.layers": 1, "data.tokenizer": "words", "checkpoint.every": 99}

@@ -75,12 +75,22 @@ template <class T>
 struct DeltaRule : DeltaRuleInputs<T> {
   explicit DeltaRule(CallReader& call)
       : DeltaRuleInputs<T>(call),
+        first_state(call.optional_input<T>("first_state", {this->dim, this->v.cols})),
         o(call.output<T>("o", like(this->v))),
         states(call.output<T>("states", this->of_states())),
         deltas(call.output<T>("deltas", like(this->v))),
-        inverses(call.output<T>("inverses", this->of_inverses())) {}
+        inverses(call.output<T>("inverses", this->of_inverses())),
+        last_state(call.optional_output<T>("last_state", {this->dim, this->v.cols})) {
+    call.require(!first_state == !last_state && (!first_state || this->sequences == 1),
+                 "both states, of one sequence, or neither");
+  }
 
-  Matrix<T> o, states, deltas, inverses;
+  /// A head's part of either of those.
+  SENNIT_PORTABLE Matrix<T> head_in(const Matrix<T>& state, int head) const {
+    return this->state_in(state, {0, 0, 0, head});
+  }
+
+  Matrix<T> first_state, o, states, deltas, inverses, last_state;
 };
 
 template <class T>

@@ -65,4 +65,31 @@ struct CrossEntropyBackward {
   std::int64_t first_id;
 };
 
+/// Sums are in fp64 and in the order of the rows, so every back end gives the same bits.
+struct DocumentSum {
+  explicit DocumentSum(CallReader& call)
+      : x(call.input<float>("x", {kAny, 1})),
+        positions(call.optional_input<float>("positions", like(x))),
+        y(call.output<float>("y", like(x))),
+        length(call.attribute("seq_len")) {
+    call.require(length > 0 && x.rows % length == 0, "whole sequences");
+  }
+
+  SENNIT_PORTABLE bool starts_document(std::int64_t row) const {
+    return row % length == 0 || (positions && *positions[row] == 0);
+  }
+
+  /// Does nothing unless a document starts at this row.
+  SENNIT_PORTABLE void sum_from(std::int64_t first) const {
+    if (!starts_document(first)) return;
+    double sum = *x[first];
+    std::int64_t end = first + 1;
+    for (; !starts_document(end); ++end) sum += *x[end];
+    for (std::int64_t row = first; row < end; ++row) *y[row] = static_cast<float>(sum);
+  }
+
+  Matrix<float> x, positions, y;
+  std::int64_t length;
+};
+
 }  // namespace sennit::operands

@@ -39,7 +39,9 @@ Shapes delta_rule_shape(const Shapes& in, const Attributes& a) {
   if (!a.has("seq_len")) return {v};
   const std::int64_t length = a.get("seq_len"),
                      chunks = q.rows / length * ceil_div(length, kDeltaChunk);
-  return {v, {v.dtype, chunks * dim, v.cols}, v, {v.dtype, v.rows, heads * kDeltaChunk}};
+  Shapes made{v, {v.dtype, chunks * dim, v.cols}, v, {v.dtype, v.rows, heads * kDeltaChunk}};
+  if (in.size() > kInputs) made.push_back(in[kInputs]);  // the last state, given the first
+  return made;
 }
 
 /// Of so many matmuls with a state, and so many with a triangle along the keys' width and along the

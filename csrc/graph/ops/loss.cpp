@@ -2,6 +2,7 @@
 
 #include "graph/ops/loss.h"
 
+#include "graph/ops/context.h"
 #include "graph/ops/rules.h"
 
 namespace sennit::ops {
@@ -36,7 +37,39 @@ void shard_logsumexp(Sharder& s) {
   s.result(s.graph.apply(logsumexp, {all}), tensor.whole());
 }
 
+/// It is one number a token, so every tensor and context rank takes all of a sequence's.
+void shard_document_sum(Sharder& s) {
+  const auto of_sequences = [&](ValueId own) { return to_whole_sequences(s, own, 1); };
+  const ValueId x = of_sequences(s.input(0, s.tensor.whole()));
+  ValueId positions = kNone;
+  if (s.options.document_mask && !s.attributes().get<bool>("whole_sequence")) {
+    const ValueId own = s.graph.read(columns::positions, s.options.tokens);
+    positions = of_sequences(cast(s.graph, own, DType::f32));
+  }
+  const ValueId sums =
+      s.graph.apply(document_sum, {x, positions}, {{"seq_len", s.options.seq_len}});
+  s.result(to_own_tokens(s, sums, 1), s.tensor.whole());
+}
+
 }  // namespace
+
+/// Authors give no positions; sharding adds them.
+const Op document_sum = {
+    .name = "document_sum",
+    .shape =
+        [](const Shapes& in, const Attributes& a) {
+          require(a.has("seq_len") || (in[0].rows == kTokens && in[0].cols == 1),
+                  "it takes one number for each token, not {}", to_string(in[0]));
+          return one_per_row(in, a);
+        },
+    .shard = shard_document_sum,
+    .gradient =
+        [](Backward& b) {
+          b.give(0, b.graph.apply(document_sum, {b.dy(), b.x(1)}, b.attributes()));
+        },
+    .without_gradient = {1},
+    .precision = Op::Precision::fp32,
+};
 
 const Op slice_logsumexp = {.name = "logsumexp", .shape = one_per_row, .row_wise = true};
 

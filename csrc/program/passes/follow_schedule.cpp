@@ -202,8 +202,12 @@ class ScheduleFollower {
       case expert_counts: return at(state.totals, counts_offset(model, routers[index]));
       case logit_peaks:
         return at(state.totals, state.peak_offsets[block] + index * size_of(DType::f64));
+      case cache: return at(state.caches[block][index].kept);
       case output:
-        if (block + 1 == compiler_.blocks.size()) return at(state.logits);
+        if (const auto passed = std::ssize(compiler_.blocks[block]->outputs); index >= passed) {
+          return at(state.caches[block][index - passed].update);
+        }
+        if (block + 1 == compiler_.blocks.size()) return at(state.output, micro_batch * need.bytes);
         return at(buffer({input, index}, block + 1, micro_batch, need.bytes));
       case output_gradient:
         return at(buffer({input_gradient, index}, block + 1, micro_batch, need.bytes));

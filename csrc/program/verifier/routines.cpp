@@ -184,10 +184,18 @@ class RoutineCheck {
       case logit_peaks:
         return lies_at(state.totals,
                        state.peak_offsets[origin.block] + slot.index * size_of(DType::f64));
-      case output:
-        if (origin.block + 1 == compiler_.blocks.size()) return lies_at(state.logits);
+      case cache: return lies_at(state.caches[origin.block][slot.index].kept);
+      case output: {
+        const std::vector<View>& passed = compiler_.blocks[origin.block]->outputs;
+        if (slot.index >= passed.size()) {
+          return lies_at(state.caches[origin.block][slot.index - passed.size()].update);
+        }
+        if (origin.block + 1 == compiler_.blocks.size()) {
+          return lies_at(state.output, origin.micro_batch * passed[0].bytes());
+        }
         meaning = {{input, slot.index}, origin.block + 1, origin.micro_batch};
         break;
+      }
       case output_gradient:
         meaning = {{input_gradient, slot.index}, origin.block + 1, origin.micro_batch};
         break;

@@ -37,9 +37,13 @@ class SnapshotCheck {
  private:
   /// A checkpoint has the saved slots of one member after another.
   void list_segments(const GroupState& state) {
-    const std::vector<StateSlot>& slots = subject_.compiler.groups.all[state.group].slots;
+    const ParameterGroup& group = subject_.compiler.groups.all[state.group];
+    const std::vector<StateSlot>& slots = group.slots;
     for (int member = 0; member < state.owned.size(); ++member) {
-      if (state.owned[member].empty()) continue;
+      const int id = group.members[member].parameter;
+      const bool is_left_out = subject_.compiler.model.parameters[id].saved != Saved::whole;
+      if (is_left_out && !group.is_frozen()) subject_.reject(-1, "a trained weight is not saved");
+      if (is_left_out || state.owned[member].empty()) continue;
       for (int slot = 0; slot < slots.size(); ++slot) {
         if (slots[slot].is_saved) segments_.push_back({&state, member, slot});
       }

@@ -34,6 +34,19 @@ void verify(const Compiler& compiler, const Program& program) {
   verify_transfers(column);
 }
 
+std::vector<BatchColumn> named_columns_in(const Compiler& compiler) {
+  std::vector<BatchColumn> columns = compiler.model.named_columns;
+  std::erase_if(columns, [&](const BatchColumn& column) {
+    bool is_read = false;
+    for_each_routine(compiler.blocks, [&](const Routine& routine) {
+      const Slot slot{Slot::Kind::batch, column.index};
+      is_read = is_read || std::ranges::count(routine.frame, slot, &Routine::Need::slot) > 0;
+    });
+    return !is_read;
+  });
+  return columns;
+}
+
 }  // namespace
 
 Engine::Engine(World& world, const Config& config, Model model,
@@ -135,6 +148,7 @@ void Engine::compile(const Config& config, const Layout& resolved,
         compilers_.emplace_back(model_, layout, config.optimizer, purpose, world.rank());
     programs_.push_back(made.link(pipeline_rank, config.debug.shuffle_order.has_value()));
     verify(made, programs_.back());
+    columns_read_.push_back(named_columns_in(made));
     const bool is_probed = purpose == Purpose::train && config.debug.check_finite;
     probes_.push_back(is_probed ? passes::probe_outputs(programs_.back()) : passes::Probes{});
   };
@@ -205,12 +219,33 @@ RankProgress Engine::progress() const {
   return all;
 }
 
-Totals Engine::run(Purpose purpose) {
+std::size_t Engine::index_for(Purpose purpose) const {
   const auto found = std::find_if(compilers_.begin(), compilers_.end(),
                                   [&](const Compiler& made) { return made.purpose == purpose; });
   expect(found != compilers_.end(), "the engine has a program for the purpose");
-  Executor* executor =
-      executors_[purpose == Purpose::train ? in_use_ : found - compilers_.begin()].get();
+  return purpose == Purpose::train ? in_use_ : found - compilers_.begin();
+}
+
+std::vector<float> Engine::read_output(Purpose purpose) {
+  const Compiler& made = compilers_[index_for(purpose)];
+  const int buffer = made.state(layout().mesh.index(world.rank(), MeshAxis::pipeline)).output;
+  if (buffer < 0) return {};
+  const Buffer& output = programs_[index_for(purpose)].buffers[buffer];
+  std::vector<float> values(output.bytes / size_of(DType::f32));
+  drain();
+  machine_->download(output, 0, std::as_writable_bytes(std::span(values)));
+
+  const View& view = made.blocks.back()->outputs[0];
+  const std::int64_t rows = std::ssize(values) / view.stride, width = view.shape.cols;
+  for (std::int64_t row = 1; row < rows && width < view.stride; ++row) {
+    std::copy_n(&values[row * view.stride], width, &values[row * width]);
+  }
+  values.resize(rows * width);
+  return values;
+}
+
+Totals Engine::run(Purpose purpose) {
+  Executor* executor = executors_[index_for(purpose)].get();
   // A program's waits reach back into its own last iteration, but not into another program's.
   Totals totals;
   or_end_job(world, [&] {

@@ -66,6 +66,13 @@ class Engine {
   std::span<const double> metric_sums() const;
   /// Runs the batch on every rank. Training's update goes on after this returns.
   Totals run(Purpose purpose);
+  /// Those of the model's named columns that the purpose's program reads.
+  std::span<const BatchColumn> columns_read(Purpose purpose) const {
+    return columns_read_[index_for(purpose)];
+  }
+  /// Just after a run of the purpose: what the last block gave for this rank's tokens, row after
+  /// row. Empty on the ranks that lack that block.
+  std::vector<float> read_output(Purpose purpose);
   /// Of the last training step. A step makes early updates only after one that was not clipped.
   Guess guess() const { return guess_; }
   /// Under QK-clip, the last step's sum for each attention head of a block.
@@ -86,6 +93,7 @@ class Engine {
   /// With the gradients' tiers decided. Refuses one that does not fit, before it is linked.
   Layout settle_layout(const MemoryLimits& limits, const Config& config, Purpose purpose);
   void compile(const Config& config, const Layout& resolved, const std::vector<Purpose>& purposes);
+  std::size_t index_for(Purpose purpose) const;
   void drain();
   std::byte* column_start(const BatchColumn& which) const;
 
@@ -94,7 +102,8 @@ class Engine {
   std::deque<Compiler> compilers_;
   State state_;
   std::vector<Program> programs_;
-  std::vector<passes::Probes> probes_;  // by program
+  std::vector<passes::Probes> probes_;                  // by program
+  std::vector<std::vector<BatchColumn>> columns_read_;  // by program
   std::optional<Machine> machine_;
   std::vector<std::unique_ptr<Executor>> executors_;
   Executor* running_ = nullptr;

@@ -130,6 +130,8 @@ void MetricsLog::append(const StepResult& result) {
   line.add("tokens", result.tokens);
   line.add("step_seconds", result.step_seconds);
   line.add("tokens_per_second", result.tokens_per_second);
+  line.add("flops_per_second", result.flops_per_second);
+  if (result.mfu) line.add("mfu", *result.mfu);
   line.add("checkpoint_stall_seconds", result.checkpoint_stall_seconds);
   if (result.samples > 0) {
     line.add("first_sample", result.first_sample);
@@ -143,6 +145,9 @@ void MetricsLog::append(const StepResult& result) {
     line.close();
   }
   for (const auto& [name, value] : result.metrics) line.add("model/" + name, value);
+  for (const auto& [name, value] : result.validation_metrics) line.add("validation/" + name, value);
+  if (const auto initial = result.initial_validation_loss)
+    line.add("initial_validation_loss", *initial);
   if (result.passed_over) line.add("passed_over", true);
   if (result.validation_loss) line.add("validation_loss", *result.validation_loss);
   if (result.validation_loss_ema) line.add("validation_loss_ema", *result.validation_loss_ema);

@@ -35,7 +35,11 @@ struct StepResult {
   double epochs = 0;        ///< of `data.train`, so far
   std::int64_t tokens = 0;  ///< trained on so far
   double step_seconds = 0, tokens_per_second = 0, checkpoint_stall_seconds = 0;
+  double flops_per_second = 0;  ///< of the model, on each rank
+  std::optional<double> mfu;
   std::optional<double> validation_loss, validation_loss_ema;
+  std::optional<double> initial_validation_loss;  ///< before a fine-tune's first step
+  std::map<std::string, double> validation_metrics;
   std::map<std::string, double> validation_losses;  ///< of the sets that have names
   std::vector<ParameterNorms> norms;                ///< on rank 0, in the steps that measure them
   std::optional<Guess> guess;                       ///< under `offload.early_share`

@@ -20,13 +20,22 @@ std::string count_of(std::int64_t count) {
 }
 
 std::string describe_model(const Engine& engine) {
-  std::int64_t frozen = 0;
-  for (const Parameter& parameter : engine.model().parameters) {
-    if (parameter.frozen) frozen += parameter.shape().size();
+  const Model& model = engine.model();
+  std::int64_t frozen = 0, teachers = 0;
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.saved == Saved::never) {
+      teachers += parameter.shape().size();
+    } else if (parameter.frozen) {
+      frozen += parameter.shape().size();
+    }
   }
-  return fmt::format("{} parameters{} in {} blocks, {}", count_of(engine.model().parameter_count()),
+  return fmt::format("{} parameters{} in {} blocks, {}{}",
+                     count_of(model.parameter_count() - teachers),
                      frozen > 0 ? fmt::format(" ({} frozen)", count_of(frozen)) : "",
-                     engine.model().blocks.size(), engine.layout().precision());
+                     std::ssize(model.blocks) - model.teacher_blocks, engine.layout().precision(),
+                     teachers > 0 ? fmt::format(", after a teacher of {} in {} blocks",
+                                                count_of(teachers), model.teacher_blocks)
+                                  : "");
 }
 
 /// Empty unless the parameters have several.

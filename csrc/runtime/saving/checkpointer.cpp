@@ -78,15 +78,14 @@ void Checkpointer::shut_out_earlier_jobs() {
   }
 }
 
-Checkpointer::Restored Checkpointer::restore(const std::string& model, SavedWeights which,
-                                             const AddToSummary& note) {
+Checkpointer::Restored Checkpointer::restore(const Restoration& wanted, const AddToSummary& note) {
   together(engine_.world, [&] { describe(note); });
   blaming_the_nodes([&] { shut_out_earlier_jobs(); });
   RunRecord saved;
-  const std::vector<Piece> wanted = restored_pieces(engine_);
-  const Reader reader{wanted,
+  const std::vector<Piece> pieces = restored_pieces(engine_);
+  const Reader reader{pieces,
                       [&](const Checkpoint& checkpoint) {
-                        restore_state(engine_, checkpoint, model, which);
+                        restore_state(engine_, checkpoint, wanted);
                         saved = checkpoint.record();
                       },
                       [&](const std::string& text) { note("warning", text); }};
@@ -99,7 +98,7 @@ Checkpointer::Restored Checkpointer::restore(const std::string& model, SavedWeig
   });
   const std::optional<Resumption> found = resume_checkpoint(engine_.world, places_, nodes_, reader);
   const Start start = start_of(config_, found.has_value());
-  if (!found) return start == Start::afresh ? Restored{} : branch(model, start, which, note);
+  if (!found) return start == Start::afresh ? Restored{} : branch(wanted, start, note);
 
   note("weights", fmt::format("of step {}, from {}", saved.step, found->place));
   if (config_.load) note("", "checkpoint.load is not used, as the run has its own checkpoint");
@@ -108,8 +107,8 @@ Checkpointer::Restored Checkpointer::restore(const std::string& model, SavedWeig
   return {true, std::move(saved)};
 }
 
-Checkpointer::Restored Checkpointer::branch(const std::string& model, Start start,
-                                            SavedWeights which, const AddToSummary& note) {
+Checkpointer::Restored Checkpointer::branch(const Restoration& wanted, Start start,
+                                            const AddToSummary& note) {
   World& world = engine_.world;
   const std::string run = config_.load.value_or("");
   const auto naming_the_key = [&](const auto& work) {
@@ -132,9 +131,9 @@ Checkpointer::Restored Checkpointer::branch(const std::string& model, Start star
   naming_the_key([&] {
     const Checkpoint checkpoint = Checkpoint::open(parse_run_name(run).dir, step);
     if (start == Start::weights_only) {
-      restore_weights(engine_, checkpoint, model, which, seed_);
+      restore_weights(engine_, checkpoint, wanted, seed_);
     } else {
-      restore_state(engine_, checkpoint, model, which);
+      restore_state(engine_, checkpoint, wanted);
       restored.record = checkpoint.record();
     }
     note("weights",
@@ -159,12 +158,13 @@ void Checkpointer::open_saver(std::int64_t step) {
     }
   }
   if (config_.local) policy.replicas = config_.local->replicas;
-  ParameterShapes shapes;
+  ParameterShapes shapes, left_out;
   for (const Parameter& parameter : engine_.model().parameters) {
-    shapes[parameter.name] = parameter.dims;
+    if (parameter.saved == Saved::never) continue;
+    (parameter.saved == Saved::whole ? shapes : left_out)[parameter.name] = parameter.dims;
   }
   World& world = engine_.world;
-  Catalog catalog(world, std::move(shapes), saved_pieces(engine_));
+  Catalog catalog(world, std::move(shapes), saved_pieces(engine_), left_out);
   blaming_the_nodes(
       [&] { saver_.emplace(world, places_, nodes_, policy, std::move(catalog), step); });
 }

@@ -32,8 +32,8 @@ class Checkpointer {
     bool has_weights = false;
     std::optional<RunRecord> record;  ///< if the run goes on from there
   };
-  /// Loads the run's newest checkpoint, or else `checkpoint.load`. `model` is as in `RunRecord`.
-  Restored restore(const std::string& model, SavedWeights which, const AddToSummary& note);
+  /// Loads the run's newest checkpoint, or else `checkpoint.load`.
+  Restored restore(const Restoration& wanted, const AddToSummary& note);
 
   /// Before the first step. `prepare` runs on another thread, ahead of each commit.
   void start(std::int64_t step, std::function<void()> prepare);
@@ -57,8 +57,7 @@ class Checkpointer {
 
   void describe(const AddToSummary& note) const;
   void shut_out_earlier_jobs();
-  Restored branch(const std::string& model, Start start, SavedWeights which,
-                  const AddToSummary& note);
+  Restored branch(const Restoration& wanted, Start start, const AddToSummary& note);
   void open_saver(std::int64_t step);
   std::vector<Level> due_levels(std::int64_t step);
   void begin(const RunRecord& record, std::span<const Level> levels);

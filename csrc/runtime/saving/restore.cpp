@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "runtime/execution/parameters.h"
 #include "runtime/execution/routers.h"
 
 namespace sennit {
@@ -41,6 +40,7 @@ void check_same_model(const Engine& engine, const Checkpoint& checkpoint, const 
 
   auto shapes = checkpoint.record().shapes;
   for (const Parameter& parameter : engine.model().parameters) {
+    if (parameter.saved == Saved::never) continue;
     const auto saved = shapes.extract(parameter.name);
     if (!saved && parameter.is_adapter && adds_adapters) continue;
     if (differences.empty() && (!saved || saved.mapped() != parameter.dims)) {
@@ -68,6 +68,21 @@ void check_same_model(const Engine& engine, const Checkpoint& checkpoint, const 
   }
 }
 
+void check_same_base(const Checkpoint& checkpoint, const std::string& model) {
+  if (!checkpoint.names_base()) return;
+  const auto base_of = [](const std::string& description, const char* key) {
+    const auto base =
+        nlohmann::json::parse(description).value("base_weights", nlohmann::json::object());
+    return base.value(key, "");
+  };
+  const std::string& theirs = checkpoint.record().model;
+  if (base_of(theirs, "digest") == base_of(model, "digest")) return;
+  refuse(
+      "{} has adapters for the weights that were in {}, and those of model.pretrained are not the "
+      "same; set it to a copy of that model",
+      checkpoint.path(), base_of(theirs, "folder"));
+}
+
 }  // namespace
 
 std::string slot_of(const Checkpoint& checkpoint, const std::string& parameter,
@@ -83,22 +98,25 @@ std::string slot_of(const Checkpoint& checkpoint, const std::string& parameter,
   return std::string(slot_names::weight);
 }
 
-void restore_weights(Engine& engine, const Checkpoint& checkpoint, const std::string& model,
-                     SavedWeights which, std::optional<std::uint64_t> seed) {
-  check_same_model(engine, checkpoint, model, seed.has_value());
+void restore_weights(Engine& engine, const Checkpoint& checkpoint, const Restoration& wanted,
+                     std::optional<std::uint64_t> seed) {
+  check_same_model(engine, checkpoint, wanted.model, seed.has_value());
+  check_same_base(checkpoint, wanted.model);
   const PieceSource drawn = initial_weights(engine.model(), seed.value_or(0));
   const auto read = [&](const Piece& piece, std::span<float> values) {
-    if (!checkpoint.record().shapes.contains(piece.parameter)) return drawn(piece, values);
-    checkpoint.read({piece.parameter, slot_of(checkpoint, piece.parameter, which), piece.box},
-                    values);
+    if (checkpoint.has(piece.parameter, slot_names::weight)) {
+      const std::string slot = slot_of(checkpoint, piece.parameter, wanted.which);
+      checkpoint.read({piece.parameter, slot, piece.box}, values);
+    } else if (!wanted.unsaved || !wanted.unsaved(piece, values)) {
+      drawn(piece, values);
+    }
   };
   load(engine, slot_names::weight, read, Share::read);
   load_router_biases(engine, checkpoint.record().routers);
 }
 
-void restore_state(Engine& engine, const Checkpoint& checkpoint, const std::string& model,
-                   SavedWeights which) {
-  restore_weights(engine, checkpoint, model, which);
+void restore_state(Engine& engine, const Checkpoint& checkpoint, const Restoration& wanted) {
+  restore_weights(engine, checkpoint, wanted);
   load_router_shares(engine, checkpoint.record().routers);
   const auto read = [&](const Piece& piece, std::span<float> values) {
     if (!checkpoint.has(piece.parameter, piece.slot)) {

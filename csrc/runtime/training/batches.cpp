@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <exception>
-#include <numeric>
 
 #include "core/zigzag.h"
 #include "runtime/supervision/signals.h"
@@ -25,14 +24,15 @@ std::int32_t derive(const DerivedColumn& derived, const Sample& sample, std::int
 
 }  // namespace
 
-BatchLoader::BatchLoader(Engine& engine, std::int64_t vocabulary)
+BatchLoader::BatchLoader(Engine& engine, std::int64_t vocabulary, Counted counted)
     : engine_(engine),
       data_rank_(engine.layout().mesh.index(engine.world.rank(), kDataAxes)),
       context_rank_(engine.layout().mesh.index(engine.world.rank(), MeshAxis::context)),
-      counts_tokens_(
-          engine.layout().mesh.index(engine.world.rank(), kDenseAxes.without(kTokenAxes)) == 0),
+      counts_(engine.layout().mesh.index(engine.world.rank(), kDenseAxes.without(kDataAxes)) == 0),
       vocabulary_(vocabulary),
-      whole_(std::size_t{3} * engine.layout().seq_len) {}
+      counted_(counted),
+      whole_(std::size_t{3} * engine.layout().seq_len),
+      whole_column_(engine.layout().seq_len) {}
 
 template <class T, class ValueAt>
 void BatchLoader::fill_own(std::span<T> column, std::int64_t row, const ValueAt& value_at) const {
@@ -45,8 +45,9 @@ void BatchLoader::fill_own(std::span<T> column, std::int64_t row, const ValueAt&
   }
 }
 
-template <class Fill>
-void BatchLoader::fill_row(const Batch& batch, std::int64_t row, const Fill& fill) {
+template <class Fill, class WeightAt>
+std::int64_t BatchLoader::fill_row(std::int64_t row, const Fill& fill, const WeightAt& weight_at) {
+  const Batch batch = engine_.batch();
   const std::size_t length = whole_.size() / 3;
   const auto column = [&](std::size_t i) { return std::span(whole_).subspan(i * length, length); };
   const Sample whole{column(0), column(1), column(2)};
@@ -58,23 +59,43 @@ void BatchLoader::fill_row(const Batch& batch, std::int64_t row, const Fill& fil
     fill_own(engine_.column<std::int32_t>(derived.column), row,
              [&](std::int64_t i) { return derive(derived, whole, row, i); });
   }
+  const std::int64_t tokens =
+      std::ssize(whole.targets) - std::ranges::count(whole.targets, kIgnored);
+  const bool by_sample = counted_ == Counted::samples && tokens > 0;
+  const float share = by_sample ? 1.0F / static_cast<float>(tokens) : 1.0F;
+  fill_own(batch.token_weights, row, [&](std::int64_t i) { return share * weight_at(i); });
+  return by_sample ? 1 : tokens;
+}
+
+std::int64_t BatchLoader::read_row(Purpose purpose, std::int64_t row, const Source& source,
+                                   std::int64_t index, float weight) {
+  for (const BatchColumn& column : engine_.columns_read(purpose)) {
+    if (!source.read_column(column.name, index, whole_column_)) {
+      refuse("the model reads the column '{}', which {} does not have; give it to Trainer.step",
+             column.name, source.path());
+    }
+    fill_own(engine_.column<float>(column), row, [&](std::int64_t i) { return whole_column_[i]; });
+  }
+  return fill_row(
+      row, [&](const Sample& sample) { source.read(index, vocabulary_, sample); },
+      [&](std::int64_t) { return weight; });
 }
 
 template <class Fill>
 std::int64_t BatchLoader::fill_and_count(std::int64_t rows, const Fill& fill) {
   const Batch batch = engine_.batch();
   const std::span<std::int32_t> targets = batch.targets.first(rows * engine_.layout().own_length());
-  std::ranges::fill(batch.token_weights, 1.0F);
+  std::int64_t own = 0;
   std::exception_ptr failure;
   try {
-    fill(batch);
+    own = fill();
   } catch (const Error&) {
     failure = std::current_exception();
   }
   // One message a step carries the count, and the news that a rank met bad data or a signal.
-  std::array<std::int64_t, 3> sums = {0, failure ? 1 : 0, StopSignals::pending() ? 1 : 0};
+  std::array<std::int64_t, 3> sums = {counts_ ? own : 0, failure ? 1 : 0,
+                                      StopSignals::pending() ? 1 : 0};
   auto& [count, failures, signals] = sums;
-  if (counts_tokens_) count = std::ssize(targets) - std::ranges::count(targets, kIgnored);
   engine_.world.sum(sums);
   stop_is_asked_ = signals > 0;
   if (failures > 0) {
@@ -111,52 +132,64 @@ void BatchLoader::read_ahead(const Blend& blend, std::span<const Range> draws, s
                });
 }
 
-std::int64_t BatchLoader::load(const Blend& blend, std::span<const Range> draws,
+std::int64_t BatchLoader::load(Purpose purpose, const Blend& blend, std::span<const Range> draws,
                                std::int64_t rows) {
-  return fill_and_count(rows, [&](const Batch& batch) {
+  return fill_and_count(rows, [&] {
+    std::int64_t count = 0;
     const auto read = [&](std::int64_t row, const auto& source, std::int64_t index) {
-      fill_row(batch, row, [&](const Sample& sample) { source->read(index, vocabulary_, sample); });
+      count += read_row(purpose, row, *source, index, 1);
     };
+    // A spare row gets a real sample that weighs nothing. An empty one could make a loss 0 / 0.
+    const Ingredient& any = blend.ingredients().front();
     for (std::int64_t row = for_each_row(blend, draws, rows, read); row < rows; ++row) {
-      fill_row(batch, row, [](const Sample& unused) {
-        std::ranges::fill(unused.tokens, 0);
-        std::ranges::fill(unused.targets, kIgnored);
-        std::iota(unused.positions.begin(), unused.positions.end(), 0);
-      });
+      read_row(purpose, row, *any.source, any.samples.begin, 0);
     }
+    return count;
   });
 }
 
-std::int64_t BatchLoader::load(const CallersBatch& given, std::int64_t rows) {
+std::int64_t BatchLoader::load(Purpose purpose, const CallersBatch& given, std::int64_t rows) {
   const std::span<const std::int64_t> tokens = given.tokens, targets = given.targets;
   const int seq_len = engine_.layout().seq_len;
-  return fill_and_count(rows, [&](const Batch& batch) {
+  const auto checked = [&](std::int64_t id, std::string_view what) {
+    if (id < 0 || id >= vocabulary_) {
+      refuse("the {} {} is outside the model's vocabulary of {}", what, id, vocabulary_);
+    }
+    return static_cast<std::int32_t>(id);
+  };
+  const auto copy_row = [&](std::int64_t row) {
+    const std::int64_t first = row * seq_len;
+    for (const BatchColumn& column : engine_.columns_read(purpose)) {
+      const auto found = given.columns.find(column.name);
+      if (found == given.columns.end()) {
+        refuse("the model reads the column '{}', which the batch does not have", column.name);
+      }
+      fill_own(engine_.column<float>(column), row,
+               [&](std::int64_t i) { return found->second[first + i]; });
+    }
+    const auto fill = [&](const Sample& sample) {
+      for (int i = 0; i < seq_len; ++i) {
+        const std::int64_t at = first + i;
+        sample.tokens[i] = checked(tokens[at], "token");
+        sample.targets[i] = targets[at] == kIgnored ? kIgnored : checked(targets[at], "target");
+        const bool goes_on =
+            i > 0 && (given.documents.empty() || given.documents[at] == given.documents[at - 1]);
+        sample.positions[i] = goes_on ? sample.positions[i - 1] + 1 : given.first_position;
+      }
+    };
+    return fill_row(row, fill, [&](std::int64_t i) {
+      return given.weights.empty() ? 1.0F : given.weights[first + i];
+    });
+  };
+  return fill_and_count(rows, [&] {
     if (std::ssize(tokens) != rows * seq_len || targets.size() != tokens.size()) {
       refuse(
           "tokens and targets have to be this data rank's share of the batch: {} sequences of {}",
           rows, seq_len);
     }
-    const auto checked = [&](std::int64_t id, std::string_view what) {
-      if (id < 0 || id >= vocabulary_) {
-        refuse("the {} {} is outside the model's vocabulary of {}", what, id, vocabulary_);
-      }
-      return static_cast<std::int32_t>(id);
-    };
-    for (std::int64_t row = 0; row < rows; ++row) {
-      fill_row(batch, row, [&](const Sample& sample) {
-        for (int i = 0; i < seq_len; ++i) {
-          const std::int64_t at = row * seq_len + i;
-          sample.tokens[i] = checked(tokens[at], "token");
-          sample.targets[i] = targets[at] == kIgnored ? kIgnored : checked(targets[at], "target");
-          const bool goes_on =
-              i > 0 && (given.documents.empty() || given.documents[at] == given.documents[at - 1]);
-          sample.positions[i] = goes_on ? sample.positions[i - 1] + 1 : 0;
-        }
-      });
-      if (given.weights.empty()) continue;
-      fill_own(batch.token_weights, row,
-               [&](std::int64_t i) { return given.weights[row * seq_len + i]; });
-    }
+    std::int64_t count = 0;
+    for (std::int64_t row = 0; row < rows; ++row) count += copy_row(row);
+    return count;
   });
 }
 

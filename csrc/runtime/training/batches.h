@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "data/blend.h"
@@ -11,24 +13,33 @@
 
 namespace sennit {
 
-/// A data rank's share of a batch, row after row. The last two may be empty.
+/// A data rank's share of a batch, row after row. All but the first two may be empty.
 struct CallersBatch {
   std::span<const std::int64_t> tokens, targets;
   std::span<const std::int64_t> documents = {};  ///< a new one begins wherever this changes
   std::span<const float> weights = {};
+  std::map<std::string, std::span<const float>, std::less<>> columns = {};
+  int first_position = 0;  ///< of each row, whose earlier tokens a cache has
 };
 
-/// Puts batches where the engine takes them. Each function is called by every rank, refuses bad
-/// tokens on all of them, and returns the number of targets that count in the global batch.
+/// What the loss is a mean of.
+enum class Counted : std::uint8_t {
+  tokens,
+  samples,  ///< each of which is the mean of its own counted tokens
+};
+
+/// Puts batches where the engine takes them, with the columns that a purpose's program reads. Each
+/// function is called by every rank, refuses bad tokens on all of them, and returns the number of
+/// targets or samples that count in the global batch.
 class BatchLoader {
  public:
-  explicit BatchLoader(Engine& engine) : BatchLoader(engine, engine.model().vocabulary()) {}
-  BatchLoader(Engine& engine, std::int64_t vocabulary);
+  BatchLoader(Engine& engine, std::int64_t vocabulary, Counted counted = Counted::tokens);
 
   /// The global batch of these draws, an ingredient's after another's, of which each data rank has
   /// so many `rows`. Rows left over do not count.
-  std::int64_t load(const Blend& blend, std::span<const Range> draws, std::int64_t rows);
-  std::int64_t load(const CallersBatch& given, std::int64_t rows);
+  std::int64_t load(Purpose purpose, const Blend& blend, std::span<const Range> draws,
+                    std::int64_t rows);
+  std::int64_t load(Purpose purpose, const CallersBatch& given, std::int64_t rows);
   /// Begins to read this rank's share of these draws, and does not wait. It tells no other rank.
   void read_ahead(const Blend& blend, std::span<const Range> draws, std::int64_t rows);
 
@@ -44,17 +55,22 @@ class BatchLoader {
                             const Visit& visit) const;
 
   /// Has `fill` write a whole sequence, and puts this context rank's chunks of it in a batch's row.
-  template <class Fill>
-  void fill_row(const Batch& batch, std::int64_t row, const Fill& fill);
+  /// Its tokens weigh as `weight_at` says of each one's place. Returns what it adds to the count.
+  template <class Fill, class WeightAt>
+  std::int64_t fill_row(std::int64_t row, const Fill& fill, const WeightAt& weight_at);
+  std::int64_t read_row(Purpose purpose, std::int64_t row, const Source& source, std::int64_t index,
+                        float weight);
   /// Sets this rank's part of a row of a column to `value_at` each token's place in its sequence.
   template <class T, class ValueAt>
   void fill_own(std::span<T> column, std::int64_t row, const ValueAt& value_at) const;
 
   Engine& engine_;
   int data_rank_, context_rank_;
-  bool counts_tokens_;  ///< one rank of those that have the same share does
+  bool counts_;  ///< one rank of those that have the same sequences does
   std::int64_t vocabulary_;
+  Counted counted_;
   std::vector<std::int32_t> whole_;  ///< a sequence's tokens, targets and positions
+  std::vector<float> whole_column_;
   bool stop_is_asked_ = false;
   std::optional<ReadAhead> ahead_;
 };

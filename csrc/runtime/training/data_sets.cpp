@@ -20,10 +20,14 @@ constexpr std::uint64_t kValidationSeed = 0;
 using Surveys = std::map<std::string, std::string>;
 
 std::shared_ptr<const Source> open_source(const std::string& path, const DataConfig& data,
-                                          const Tokenized& tokenized, Surveys& surveys) {
-  if (data.format == DataFormat::chat) {
+                                          const Tokenized& tokenized, Surveys& surveys,
+                                          const DataSets& sets) {
+  if (data.format != DataFormat::tokens) {
     const auto found = tokenized.conversations.find(path);
     expect(found != tokenized.conversations.end(), "the driver has tokenized the conversations");
+    if (data.format == DataFormat::preference) {
+      return open_pairs(path, found->second, data.seq_len, sets.references);
+    }
     return open_conversations(path, found->second, data.seq_len, data.masks_documents());
   }
   TokenSettings settings{data.seq_len};
@@ -39,11 +43,11 @@ std::shared_ptr<const Source> open_source(const std::string& path, const DataCon
 
 std::vector<Ingredient> open_ingredients(const std::vector<SourceConfig>& sources,
                                          const DataConfig& data, const Tokenized& tokenized,
-                                         Surveys& surveys) {
+                                         Surveys& surveys, const DataSets& sets) {
   std::vector<Ingredient> ingredients;
   std::map<std::uint64_t, std::string> seen;
   for (const auto& [path, weight] : sources) {
-    const std::shared_ptr<const Source> source = open_source(path, data, tokenized, surveys);
+    const std::shared_ptr<const Source> source = open_source(path, data, tokenized, surveys, sets);
     if (const auto [twin, is_new] = seen.emplace(source->fingerprint(), path); !is_new) {
       refuse("{} and {} are the same data; list it once, with a higher weight", twin->second, path);
     }
@@ -75,10 +79,10 @@ DataSets open_all(const Config& config, const Tokenized& tokenized, bool for_tra
   DataSets sets;
   for (const auto& [name, sources] : validation.sets) {
     sets.validation.push_back(
-        {name, Blend(open_ingredients(sources, data, tokenized, surveys), kValidationSeed)});
+        {name, Blend(open_ingredients(sources, data, tokenized, surveys, sets), kValidationSeed)});
   }
   if (!data.train || (!for_training && validation.fraction == 0)) return sets;
-  std::vector<Ingredient> training = open_ingredients(*data.train, data, tokenized, surveys);
+  std::vector<Ingredient> training = open_ingredients(*data.train, data, tokenized, surveys, sets);
   if (validation.fraction > 0) {
     sets.validation.push_back(
         {"", Blend(hold_out(training, validation.fraction), kValidationSeed)});

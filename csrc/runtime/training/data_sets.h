@@ -12,6 +12,7 @@
 #include "config/config.h"
 #include "data/blend.h"
 #include "data/conversations.h"
+#include "data/pairs.h"
 #include "data/token_source.h"
 
 namespace sennit {
@@ -59,6 +60,8 @@ struct ValidationSet {
 struct DataSets {
   std::optional<TrainingData> training;
   std::vector<ValidationSet> validation;
+  /// Of pairs. The sources read what is put here.
+  std::shared_ptr<References> references = std::make_shared<References>();
 };
 
 /// All that the config names; but `data.train` only for training, or to take a fraction of.

@@ -18,33 +18,24 @@ Evaluation evaluate(Engine& engine, BatchLoader& loader, std::span<ValidationSet
       for (std::size_t i = 0; i < draws.size(); ++i) {  // rounding may give one too many
         draws[i] = intersect(draws[i], {0, blend.ingredients()[i].samples.size()});
       }
-      tokens += loader.load(blend, draws, layout.sequences());
+      const std::int64_t counted = loader.load(Purpose::evaluate, blend, draws, layout.sequences());
+      tokens += counted;
       loss += engine.run(Purpose::evaluate).loss;
+      for (std::size_t i = 0; i < engine.model().metrics.size(); ++i) {
+        const Metric& metric = engine.model().metrics[i];
+        if (!metric.is_validated) continue;
+        const double sum = engine.metric_sums()[i] * static_cast<double>(counted);
+        if (metric.is_loss) loss += sum;
+        if (!metric.name.empty()) all.metrics[metric.name] += sum;
+      }
     }
     if (!name.empty()) all.losses[name] = loss / static_cast<double>(tokens);
     all.loss += loss;
     all.tokens += tokens;
   }
   all.loss /= static_cast<double>(all.tokens);
+  for (auto& [name, value] : all.metrics) value /= static_cast<double>(all.tokens);
   return all;
-}
-
-std::vector<float> next_logits(Engine& engine, std::span<const std::int64_t> prefix) {
-  const auto length = static_cast<std::size_t>(engine.layout().tokens());
-  expect(!prefix.empty() && prefix.size() <= length, "the prefix fits the program");
-  // Attention is causal, so what follows the prefix does not matter.
-  std::vector<std::int64_t> tokens(prefix.begin(), prefix.end());
-  tokens.resize(length);
-  const std::vector<std::int64_t> targets(length, kIgnored);
-  BatchLoader(engine).load({tokens, targets}, 1);
-  engine.run(Purpose::sample);
-
-  const View& view = engine.compiler().blocks.back()->outputs[0];
-  expect(view.shape.dtype == DType::f32, "sampling is in fp32");
-  std::vector<float> logits(view.shape.cols);
-  const std::int64_t row = (std::ssize(prefix) - 1) * view.stride * size_of(DType::f32);
-  engine.read(engine.state().logits, row, std::as_writable_bytes(std::span(logits)));
-  return logits;
 }
 
 }  // namespace sennit

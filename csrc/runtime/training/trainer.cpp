@@ -14,15 +14,17 @@
 #include "core/notice.h"
 #include "core/random.h"
 #include "core/seconds.h"
-#include "core/text.h"
 #include "runtime/execution/average.h"
 #include "runtime/reporting/job_record.h"
 #include "runtime/reporting/norms.h"
 #include "runtime/reporting/summary.h"
+#include "runtime/reporting/utilization.h"
 #include "runtime/saving/restore.h"
 #include "runtime/supervision/finite.h"
 #include "runtime/training/learning_rate.h"
 #include "runtime/training/length.h"
+#include "runtime/training/references.h"
+#include "runtime/training/settings.h"
 #include "storage/file.h"
 
 namespace sennit {
@@ -30,9 +32,16 @@ namespace {
 
 constexpr const char* kCallersState = "state.json";
 
-std::vector<Purpose> purposes_for(const Config& config, Purpose purpose) {
-  if (purpose == Purpose::train && config.data.validation) return {purpose, Purpose::evaluate};
-  return {purpose};
+std::vector<Purpose> purposes_for(const Config& config, const Model& model, Purpose purpose) {
+  std::vector<Purpose> purposes{purpose};
+  if (purpose == Purpose::train && config.data.validation) purposes.push_back(Purpose::evaluate);
+  if (reads_references(config, model)) purposes.push_back(Purpose::score);
+  return purposes;
+}
+
+Engine make_engine(World& world, const Config& config, Model model, Purpose purpose) {
+  const std::vector<Purpose> purposes = purposes_for(config, model, purpose);
+  return {world, config, std::move(model), purposes};
 }
 
 /// A run that saves nothing has nothing to gain from outliving a signal.
@@ -44,29 +53,6 @@ std::optional<StopSignals> signals_for(const Config& config, Purpose purpose) {
 std::optional<RunLock> lock_for(World& world, const Config& config, Purpose purpose) {
   if (purpose != Purpose::train) return std::nullopt;
   return std::make_optional<RunLock>(world, config.run.dir);
-}
-
-void check_optimizer_groups(const OptimizerConfig& optimizer, const Model& model) {
-  for (const OptimizerGroup& group : optimizer.groups) {
-    const auto fits = [&](const Parameter& parameter) {
-      return matches(group.match, parameter.name);
-    };
-    if (std::none_of(model.parameters.begin(), model.parameters.end(), fits)) {
-      refuse("optimizer.groups: '{}' matches no parameter; names are like '{}'", group.match,
-             model.parameters.back().name);
-    }
-  }
-}
-
-void check_router_settings(const RouterConfig& router, const Model& model) {
-  if (router.bias_rate > 0 && std::ranges::none_of(model.routers, &Router::has_bias)) {
-    refuse("router.bias_rate is set, but no router of the model has a bias; remove it");
-  }
-  const bool is_set = router.balance_loss > 0 || router.z_loss > 0 ||
-                      router.balance_over != RouterConfig{}.balance_over;
-  if (is_set && model.routers.empty()) {
-    refuse("the section router is set, but the model has no router; remove it");
-  }
 }
 
 /// A length in epochs or tokens may come to far fewer steps than its author expects.
@@ -83,22 +69,23 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
       signals_(signals_for(config_, purpose)),
       lock_(lock_for(world, config_, purpose)),
       run_dir_(lock_ ? lock_->directory() : config_.run.dir),
-      engine_(world, config_, std::move(model), purposes_for(config_, purpose)),
+      engine_(make_engine(world, config_, std::move(model), purpose)),
       watchdog_(world, config_.run.timeout, [this] { return engine_.progress(); }),
       stragglers_(engine_.layout().mesh),
       slow_links_(world),
       tracer_(engine_, config_, run_dir_),
-      loader_(engine_),
+      loader_(engine_, engine_.model().vocabulary(),
+              config_.data.format == DataFormat::preference ? Counted::samples : Counted::tokens),
       record_{.precision = std::string(name_of(engine_.layout().target.dtype)),
               .config = to_yaml(config_),
               .model = source.description,
               .tokenizer = source.tokenizer,
               .attachments = source.attachments},
       summary_(summarize(engine_)),
+      lacks_references_(reads_references(config_, engine_.model())),
       checkpointer_(engine_, config_, lock_ ? &*lock_ : nullptr) {
   const auto watching = watch("starting from");
-  check_optimizer_groups(config_.optimizer, engine_.model());
-  check_router_settings(config_.router, engine_.model());
+  check_settings_apply(config_, engine_.model());
   if (const std::optional<double> limit = config_.optimizer.qk_clip;
       limit && purpose_ == Purpose::train) {
     clipper_.emplace(engine_, *limit);
@@ -147,7 +134,7 @@ void Trainer::describe_data() {
 void Trainer::load_weights(const ModelSource& source) {
   reset_routers(engine_);
   const Checkpointer::Restored restored = checkpointer_.restore(
-      source.description, source.saved_weights,
+      {source.description, source.saved_weights, source.first_weights},
       [&](std::string_view title, const std::string& text) { note(title, text); });
   if (restored.record) adopt(*restored.record);
   if (source.saved_weights == SavedWeights::averaged) {
@@ -185,6 +172,7 @@ void Trainer::adopt(const RunRecord& saved) {
   if (const auto state = saved.attachments.find(kCallersState); state != saved.attachments.end()) {
     next_state_ = record_.attachments[kCallersState] = state->second;
   }
+  if (lacks_references_) adopt_references(saved.attachments, data_, record_.attachments);
   if (const auto change = changed_code(saved.model, record_.model)) note("changed", *change);
   if (purpose_ != Purpose::train) return;
   record_.sources = data_.training ? data_.training->resume(saved.sources) : saved.sources;
@@ -214,9 +202,27 @@ void Trainer::adopt_callers_state() {
 }
 
 void Trainer::set_parameter(const Parameter& parameter, std::span<const float> values) {
+  if (parameter.saved != Saved::whole) {
+    refuse("no checkpoint would keep a change of {}, which is {}", parameter.name,
+           parameter.saved == Saved::never ? "the teacher's" : "the base's; set lora.save_base");
+  }
   const auto watching = watch("setting a parameter of");
   has_changed_ = true;
   or_end_job(engine_.world, [&] { set_weights(engine_, parameter, values); });
+}
+
+void Trainer::require_references() {
+  if (!lacks_references_) return;
+  compute_references(engine_, loader_, data_, record_.attachments);
+  lacks_references_ = false;
+}
+
+bool Trainer::validate_start() {
+  const bool is_fine_tune = config_.model.pretrained || config_.checkpoint.load;
+  const bool validates = !data_.validation.empty() && config_.train.eval_every > 0;
+  if (record_.step > 0 || !is_fine_tune || !validates) return false;
+  if (!initial_loss_) initial_loss_ = evaluate().loss;
+  return true;
 }
 
 void Trainer::begin_step() {
@@ -226,6 +232,9 @@ void Trainer::begin_step() {
   }
   if (lock_) lock_->hold();
   if (started_) return;
+  require_references();
+  sequence_flops_ = model_flops(engine_.model(), config_.data.seq_len);
+  peak_flops_ = peak_flops(engine_, config_.run);
   job_ = record_job(engine_, summary_, record_.config, record_.model);
   together(engine_.world, [&] {
     if (engine_.world.rank() != 0) return;
@@ -245,11 +254,13 @@ void Trainer::begin_step() {
 template <class Load>
 StepResult Trainer::take_step(std::int64_t samples, std::optional<double> lr, const Load& load) {
   const std::int64_t step = record_.step + 1;
+  if (step == 1) validate_start();
   const Watchdog::Watch watching(watchdog_, {"in", step});
   begin_step();
   engine_.use_batch(next_batch());
   StepResult result{.step = step,
                     .lr = lr.value_or(learning_rate(config_.optimizer, step, steps_))};
+  if (step == 1) result.initial_validation_loss = initial_loss_;
   if (config_.data.skips(step)) {
     result.skipped = result.passed_over = true;
     result.loss = result.grad_norm = std::numeric_limits<double>::quiet_NaN();
@@ -279,14 +290,14 @@ StepResult Trainer::step(std::optional<double> lr) {
     TrainingData& data = *data_.training;
     const std::int64_t rows = engine_.sequences();
     const std::int64_t counted =
-        loader_.load(data.blend(), data.next(record_.sources, samples), rows);
+        loader_.load(Purpose::train, data.blend(), data.next(record_.sources, samples), rows);
     loader_.read_ahead(data.blend(), data.after_next(record_.sources, samples), rows);
     return counted;
   });
 }
 
 StepResult Trainer::step(const CallersBatch& batch, std::optional<double> lr) {
-  return take_step(0, lr, [&] { return loader_.load(batch, engine_.sequences()); });
+  return take_step(0, lr, [&] { return loader_.load(Purpose::train, batch, engine_.sequences()); });
 }
 
 void Trainer::stop() {
@@ -324,9 +335,9 @@ void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
 
   result.loss = totals.loss / static_cast<double>(std::max<std::int64_t>(counted_tokens, 1));
   for (std::size_t i = 0; i < engine_.model().metrics.size(); ++i) {
-    const auto& [name, is_loss] = engine_.model().metrics[i];
-    if (is_loss) result.loss += engine_.metric_sums()[i];
-    if (!name.empty()) result.metrics[name] = engine_.metric_sums()[i];
+    const Metric& metric = engine_.model().metrics[i];
+    if (metric.is_loss) result.loss += engine_.metric_sums()[i];
+    if (!metric.name.empty()) result.metrics[metric.name] = engine_.metric_sums()[i];
   }
   result.grad_norm = std::sqrt(totals.sum_squares);
   result.skipped = !std::isfinite(totals.sum_squares);
@@ -354,6 +365,9 @@ void Trainer::finish_step(StepResult& result) {
   result.tokens = record_.tokens += tokens;
   result.step_seconds = to_seconds(now - std::exchange(step_ended_, now));
   result.tokens_per_second = static_cast<double>(tokens) / result.step_seconds;
+  result.flops_per_second =
+      sequence_flops_ * result.tokens_per_second / config_.data.seq_len / engine_.world.size();
+  if (peak_flops_) result.mfu = result.flops_per_second / *peak_flops_;
   result.checkpoint_stall_seconds = checkpointer_.take_stall_seconds();
 
   const std::int64_t every = config_.train.eval_every;
@@ -361,6 +375,7 @@ void Trainer::finish_step(StepResult& result) {
     Evaluation evaluation = evaluate();
     result.validation_loss = evaluation.loss;
     result.validation_losses = std::move(evaluation.losses);
+    result.validation_metrics = std::move(evaluation.metrics);
     if (config_.optimizer.ema) result.validation_loss_ema = evaluate_average().loss;
   }
   if (log_) or_end_job(engine_.world, [&] { log_->append(result); });
@@ -380,6 +395,7 @@ void Trainer::finish_step(StepResult& result) {
 Evaluation Trainer::evaluate() {
   if (data_.validation.empty()) refuse("there is nothing to evaluate on; set data.validation");
   const auto watching = watch("evaluating");
+  require_references();
   return sennit::evaluate(engine_, loader_, data_.validation, config_.train.eval_batches);
 }
 
@@ -387,6 +403,7 @@ Evaluation Trainer::evaluate_average() {
   if (!config_.optimizer.ema) refuse("there are no averaged weights; set optimizer.ema");
   if (data_.validation.empty()) refuse("there is nothing to evaluate on; set data.validation");
   const auto watching = watch("evaluating");
+  require_references();
   const auto swap = [&] { or_end_job(engine_.world, [&] { swap_average(engine_); }); };
   swap();
   try {
@@ -403,6 +420,7 @@ Evaluation Trainer::evaluate_average() {
 void Trainer::save() {
   const auto watching = watch("saving");
   if (lock_) lock_->hold();
+  require_references();
   adopt_callers_state();
   if (has_changed_ && checkpointer_.has_begun(record_.step)) {
     refuse(

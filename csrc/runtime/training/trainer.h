@@ -63,6 +63,9 @@ class Trainer {
   StepResult step(std::optional<double> lr = {});
   StepResult step(const CallersBatch& batch, std::optional<double> lr = {});
 
+  /// Before a fine-tune's first step, which would otherwise do it, validates the weights that it
+  /// begins with. Says whether there is such a loss.
+  bool validate_start();
   Evaluation evaluate();
   /// The same with the weights of `optimizer.ema`.
   Evaluation evaluate_average();
@@ -83,6 +86,7 @@ class Trainer {
   void load_first_weights(const ModelSource& source);
   void adopt(const RunRecord& saved);
   void adopt_callers_state();
+  void require_references();
   void begin_step();
   template <class Load>
   StepResult take_step(std::int64_t samples, std::optional<double> lr, const Load& load);
@@ -107,6 +111,11 @@ class Trainer {
   std::int64_t steps_ = 0;
   RunRecord record_;
   std::string summary_;
+
+  bool lacks_references_ = false;
+  std::optional<double> initial_loss_;
+  double sequence_flops_ = 0;
+  std::optional<double> peak_flops_;
 
   std::string next_state_;
   bool started_ = false;

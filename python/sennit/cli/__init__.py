@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from sennit import _core, launch
 from sennit._dependencies import explain_missing
 from sennit.cli.arguments import parse
-from sennit.cli.progress import discard_output
+from sennit.output import discard_output
 
 _FAILED, _REFUSED, _INTERRUPTED, _UNREAD = 1, 2, 130, 141
 

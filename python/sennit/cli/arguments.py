@@ -116,8 +116,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--notice", type=_at_least(1), default=300, metavar="SECONDS", help="to save in (300)")
     add("--dry-run", action="store_true", help="print the job's script, and submit nothing")
 
-    add = command("generate", commands.generate, "sample from a checkpoint")
-    add("run", metavar="RUN", help=_RUN_HELP)
+    add = command("generate", commands.generate, "sample from a run or a published model")
+    add(
+        "run",
+        metavar="RUN|MODEL",
+        help=f"{_RUN_HELP}; a model's or an adapter's folder or hub name",
+    )
     add("--prompt", required=True, metavar="TEXT")
     add("--tokens", type=_at_least(1), default=256, help="the most to add (256)")
     add("--temperature", type=_at_least(0, float), default=0.8, help="0 is greedy (0.8)")
@@ -131,6 +135,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--seed", type=_at_least(0), default=1)
     add("--tokenizer", help="where the checkpoint names none")
     add("--model", metavar="FILE.py:CLASS", help="for a model of your own")
+    add("--base", metavar="MODEL", help="where the model under a LoRA run or an adapter is now")
 
     add = command("export", commands.export, "write a Hugging Face folder")
     add("run", metavar="RUN", help=_RUN_HELP)
@@ -145,7 +150,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--ema", action="store_true", help=_EMA_HELP)
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="the training's by default")
     add("--adapter", action="store_true", help="a LoRA run's adapter alone, as PEFT reads it")
-    add("--base", metavar="MODEL", help="where a multimodal model that the run began from is now")
+    add("--base", metavar="MODEL", help="where the model that the run began from is now")
     add("--text-only", action="store_true", help="leave out the rest of such a model")
 
     add = command("checkpoints", commands.checkpoints, "list a run's checkpoints")

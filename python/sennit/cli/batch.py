@@ -29,7 +29,8 @@ def show_batch(config: Config, step: int) -> Iterator[str]:
     """The lines to print."""
     key = "model.pretrained" if config["model.pretrained"] else "model.config"
     folder = find_folder(config[key], key, with_weights=False) if config[key] else None
-    tokenizer = agreed_tokenizer(config, folder)
+    adapter = config["lora.adapter"] and find_folder(config["lora.adapter"], "lora.adapter", False)
+    tokenizer = agreed_tokenizer(config, adapter, folder)
     data = TrainingData(config._core, tokenize(config, tokenizer, training=True))
     paths = paths_in(config["data.train"])
     (_, positions, draws), basis = _locate(config, data, step)
@@ -43,7 +44,9 @@ def show_batch(config: Config, step: int) -> Iterator[str]:
     yield f"{basis}; the data, seq_len, shuffle and seed are taken from this config"
     if any(first <= step <= last for first, last in config["data.skip_steps"]):
         yield "data.skip_steps skips this step"
-    show = _show_conversations if config["data.format"] == "chat" else _show_documents
+    if config["data.format"] == "preference":
+        yield "each sample has its chosen answer first, and then its rejected one"
+    show = _show_documents if config["data.format"] == "tokens" else _show_conversations
     for source, own in enumerate(draws):
         for draw in own:
             epoch, place, tokens, targets = data.read(source, draw, config["data.seq_len"])

@@ -12,11 +12,12 @@ from dataclasses import fields
 from pathlib import Path
 
 from sennit import _core, launch
-from sennit.cli.progress import say, show_progress
+from sennit.cli.progress import show_progress
 from sennit.cli.run_config import read_for_evaluation, read_for_training
 from sennit.config import Config, read_config
 from sennit.files import write_text
 from sennit.job import together
+from sennit.output import say
 from sennit.trainer import Trainer, open_run
 
 # These say how a run is computed, kept and watched, and not what it learns.
@@ -24,7 +25,7 @@ _SAME_EXPERIMENT = (
     *(f"{section}." for section in ("parallel", "offload", "checkpoint", "log", "debug")),
     *(f"run.{key} " for key in ("dir", "device", "threads", "timeout", "deterministic")),
     *(f"train.{key} " for key in ("micro_batch", "recompute", "max_skipped_steps")),
-    "data.cache ",
+    *("data.cache ", "lora.save_base "),
 )
 
 
@@ -93,17 +94,22 @@ def _require_same_experiment(trainer: Trainer, config: Config) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    run = open_run(
-        _load(arguments, "eval", read_for_evaluation), None, training=False, ema=arguments.ema
-    )
+    config = _load(arguments, "eval", read_for_evaluation)
+    run = open_run(config, None, training=False, ema=arguments.ema)
     if _core.rank() == 0:
         print(run.summary, end="", flush=True)
     result = run.evaluate()
+    in_pairs = config["data.format"] == "preference"
+
+    def describe(loss: float) -> str:
+        return f"loss {loss:.6f}" + ("" if in_pairs else f"  perplexity {_perplexity(loss):.4f}")
+
     if _core.rank() == 0:
-        perplexity = _perplexity(result.loss)
-        print(f"loss {result.loss:.6f}  perplexity {perplexity:.4f}  over {result.tokens} tokens")
+        unit = "pairs" if in_pairs else "tokens"
+        metrics = "".join(f"  {name} {value:.4f}" for name, value in result.metrics.items())
+        print(f"{describe(result.loss)}{metrics}  over {result.tokens} {unit}")
         for name, loss in result.losses.items():
-            print(f"{name}: loss {loss:.6f}  perplexity {_perplexity(loss):.4f}")
+            print(f"{name}: {describe(loss)}")
 
 
 def _perplexity(loss: float) -> float:
@@ -203,7 +209,8 @@ def prepare(arguments: Namespace) -> None:
 
 def generate(arguments: Namespace) -> None:
     from sennit.cli.generate import generate
-    from sennit.cli.sampling import Sampling
+    from sennit.inference.sampling import Sampling
+    from sennit.inference.text import printable
 
     pieces = generate(
         arguments.run,
@@ -213,12 +220,11 @@ def generate(arguments: Namespace) -> None:
         chat=arguments.chat,
         seed=arguments.seed,
         family=arguments.model,
+        base=arguments.base,
         tokenizer_name=arguments.tokenizer,
     )
     for piece in pieces:
-        # A model's output is text, and must not steer the terminal.
-        shown = (c if c.isprintable() or c.isspace() else "\ufffd" for c in piece)
-        print("".join(shown), end="", flush=True)
+        print(printable(piece), end="", flush=True)
     print()
 
 

@@ -1,7 +1,5 @@
 """Progress: a bar on a terminal, and plain lines in a job's log."""
 
-import os
-import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,21 +7,12 @@ from datetime import timedelta
 
 from sennit._core import StepResult
 from sennit.launch import terminal_columns
+from sennit.output import say
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_IN_AN_ESTIMATE = 200
-
-
-def say(text: str) -> None:
-    """Prints. Training goes on if the reader has left, since metrics.jsonl has it all."""
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        discard_output()
-
-
-def discard_output() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+# Of all the metrics that a model may log, a line has room for those that judge preferences.
+_SHOWN_METRICS = ("margin", "accuracy")
 
 
 def show_progress(results: Iterable[StepResult], done: int, last: int) -> None:
@@ -57,19 +46,33 @@ def _line(result: StepResult, left: str, last: int) -> str:
     if result.passed_over:
         return f"step {result.step}/{last}  skipped, as data.skip_steps says"
     line = (
-        f"step {result.step}/{last}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
-        f"lr {result.lr:.3g}  {result.tokens_per_second:,.0f} tokens/s{left}"
+        f"step {result.step}/{last}  loss {result.loss:.4f}{_metrics(result.metrics)}  "
+        f"grad norm {result.grad_norm:.3g}  lr {result.lr:.3g}  {_speed(result)}{left}"
     )
+    if result.initial_validation_loss is not None:
+        line = f"step 0/{last}  validation loss {result.initial_validation_loss:.4f}\n{line}"
     if result.validation_loss is not None:
-        line += f"  validation loss {result.validation_loss:.4f}"
+        line += (
+            f"  validation loss {result.validation_loss:.4f}{_metrics(result.validation_metrics)}"
+        )
         if result.validation_loss_ema is not None:
             line += f" (ema {result.validation_loss_ema:.4f})"
         line += "".join(f"  {name} {loss:.4f}" for name, loss in result.validation_losses.items())
     return line + "  skipped: the gradient is not finite" * result.skipped
 
 
+def _metrics(metrics: dict[str, float]) -> str:
+    return "".join(f"  {name} {metrics[name]:.3f}" for name in _SHOWN_METRICS if name in metrics)
+
+
+def _speed(result: StepResult) -> str:
+    mfu = "" if result.mfu is None else f"  MFU {result.mfu:.0%}"
+    return f"{result.tokens_per_second:,.0f} tokens/s{mfu}"
+
+
 def _is_notable(result: StepResult, last: int) -> bool:
-    return result.skipped or result.validation_loss is not None or result.step == last
+    validations = result.validation_loss, result.initial_validation_loss
+    return result.skipped or validations != (None, None) or result.step == last
 
 
 def _print_lines(results: Iterable[tuple[StepResult, str]], last: int) -> None:
@@ -94,7 +97,7 @@ def _draw_bar(
     with progress.Progress(*parts, console=screen, refresh_per_second=2) as bar:
         task = bar.add_task("", total=last, completed=done)
         for result, left in results:
-            status = f"loss {result.loss:.4f}  {result.tokens_per_second:,.0f} tokens/s{left}"
+            status = f"loss {result.loss:.4f}  {_speed(result)}{left}"
             bar.update(task, completed=result.step, description=status)
             if _is_notable(result, last):
                 screen.print(_line(result, left, last), soft_wrap=True)

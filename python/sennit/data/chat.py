@@ -1,4 +1,4 @@
-"""`data.format: chat` (SFT): from conversations to tokens. Only the answers count in the loss."""
+"""From conversations (SFT), or pairs of them, to tokens. Only the answers count in the loss."""
 
 import json
 from array import array
@@ -25,6 +25,9 @@ _BATCH_RECORDS = 256
 _MOST_RENDERERS = 8
 _NO_ANSWER = "there is no answer here to learn; remove the record"
 
+_Tokens = tuple[Sequence[int], bytearray]
+"""Those of a text, and which of them count."""
+
 
 class ChatSettings(NamedTuple):
     """The keys of `data` that decide what becomes of records."""
@@ -32,6 +35,11 @@ class ChatSettings(NamedTuple):
     seq_len: int
     overlong: str = "error"
     bad_records: str = "error"
+    format: str = "chat"
+
+    @property
+    def in_pairs(self) -> bool:
+        return self.format == "preference"
 
 
 @dataclass
@@ -62,7 +70,8 @@ class ChatReader:
             if tokenizer.eos_id is None:
                 raise Refusal(f"the tokenizer {tokenizer.name} has no chat template or eos_token")
             self._delimiters = streams.Delimiters(tokenizer, tokenizer.eos_id)
-        self._counts = Counter(conversations=0, truncated=0, dropped=0)
+        self._record = "pair" if settings.in_pairs else "conversation"
+        self._counts = Counter({f"{self._record}s": 0, "truncated": 0, "dropped": 0})
         self._unused_fields: dict[str, None] = {}
         self._bad = streams.BadRecords(settings.bad_records, "data.bad_records=skip")
 
@@ -83,12 +92,14 @@ class ChatReader:
                 self._unused_fields |= batch.unused_fields
             kept += len(batch.lengths)
             yield batch
-        if not self._counts["conversations"]:
+        if not self._counts[f"{self._record}s"]:
             cause = f" that can be used; {self._bad}" if self._bad.count else ""
             raise Refusal(f"{path} has no records{cause}")
         if not kept:
             seq_len = self._settings.seq_len
-            raise Refusal(f"{path} has no conversation that fits data.seq_len, which is {seq_len}")
+            raise Refusal(
+                f"{path} has no {self._record} that fits data.seq_len, which is {seq_len}"
+            )
 
     def description(self) -> str:
         counts = {**self._counts, "skipped as bad": self._bad.count}
@@ -122,11 +133,11 @@ class ChatReader:
                     if self._settings.bad_records == "error":
                         return batch
                     continue
-                batch.counts["conversations"] += 1
+                batch.counts[f"{self._record}s"] += 1
                 batch.counts["cut after their last answer"] += rendered.has_tail
                 batch.unused_fields |= dict.fromkeys(rendered.unused_fields)
-                for tokens, is_answer in sequences:
-                    self._add(batch, place, tokens, is_answer)
+                for together in [sequences] if self._settings.in_pairs else zip(sequences):
+                    self._add(batch, place, together)
         return batch
 
     def _render(self, lines: list[_Line]) -> Iterator[tuple[str, Rendered]]:
@@ -139,11 +150,7 @@ class ChatReader:
                 [whole] = self._renderers.render([(line.place, line.json)])
                 yield line.place, whole
             elif self._delimiters and rendered.transcripts:
-                [(text, (begin, _))] = rendered.transcripts
-                text = text[:begin] + self._delimiters.trimmed(text[begin:])
-                trimmed = Transcript(text, [begin, len(text)])
-                fault = _NO_ANSWER if self._delimiters.is_only_end(text[begin:]) else ""
-                yield line.place, rendered._replace(transcripts=[trimmed], fault=fault)
+                yield line.place, _trimmed(rendered, self._delimiters)
             else:
                 yield line.place, rendered
 
@@ -151,10 +158,8 @@ class ChatReader:
         [tokens] = self._tokenizer.encode_pieces([preview.transcripts[0].text])
         return len(tokens) <= self._settings.seq_len + 1
 
-    def _sequence(
-        self, transcript: Transcript, encoded: Iterator[Sequence[int]]
-    ) -> tuple[Sequence[int], bytearray]:
-        """The tokens, and which of them count. It takes the transcript's pieces from `encoded`."""
+    def _sequence(self, transcript: Transcript, encoded: Iterator[Sequence[int]]) -> _Tokens:
+        """It takes the transcript's pieces from `encoded`."""
         tokens, *pieces = islice(encoded, len(transcript.cuts))
         cuts = [*self._token_cuts(transcript, tokens, pieces), len(tokens)]
         is_answer = bytearray(len(tokens))
@@ -185,25 +190,44 @@ class ChatReader:
                 is_aligned = shared == len(before)
             yield shared
 
-    def _add(
-        self, batch: TokenBatch, place: str, tokens: Sequence[int], is_answer: bytearray
-    ) -> None:
-        seq_len, overlong, _ = self._settings
+    def _add(self, batch: TokenBatch, place: str, sequences: Sequence[_Tokens]) -> None:
+        """A conversation, or the two of a pair, which have to fit one sample."""
+        seq_len, overlong, *_ = self._settings
         # The last token is only a target, so it takes no space in a sample.
-        length = is_answer.rfind(1, 0, seq_len + 1) + 1
-        if len(tokens) > seq_len + 1:
+        sizes = [len(tokens) - 1 for tokens, _ in sequences]
+        # In a pair that is too long, each side keeps half of the sample, or what the other leaves.
+        spaces = [max(seq_len // len(sizes), seq_len - sum(sizes) + size) for size in sizes]
+        lengths = [
+            is_answer.rfind(1, 0, space + 1) + 1
+            for (_, is_answer), space in zip(sequences, spaces, strict=True)
+        ]
+        if sum(sizes) > seq_len:
             if overlong == "error":
+                count = sum(sizes) + len(sizes)
+                both = ", with its prompt twice" * self._settings.in_pairs
                 raise Refusal(
-                    f"{place}: the conversation has {len(tokens)} tokens, and data.seq_len is "
+                    f"{place}: the {self._record} has {count} tokens{both}, and data.seq_len is "
                     f"{seq_len}; raise it, or set data.overlong to truncate or drop"
                 )
-            if overlong == "drop" or not length:
+            if overlong == "drop" or not all(lengths):
                 batch.counts["dropped"] += 1
                 return
             batch.counts["truncated"] += 1
-        batch.tokens.extend(tokens[:length])
-        batch.is_answer += is_answer[:length]
-        batch.lengths.append(length)
+        for (tokens, is_answer), length in zip(sequences, lengths, strict=True):
+            batch.tokens.extend(tokens[:length])
+            batch.is_answer += is_answer[:length]
+            batch.lengths.append(length)
+
+
+def _trimmed(rendered: Rendered, delimiters: streams.Delimiters) -> Rendered:
+    """Without the end tokens that plain completions spell themselves."""
+    transcripts, fault = [], ""
+    for text, (begin, _) in rendered.transcripts:
+        trimmed = text[:begin] + delimiters.trimmed(text[begin:])
+        transcripts.append(Transcript(trimmed, [begin, len(trimmed)]))
+        if delimiters.is_only_end(trimmed[begin:]):
+            fault = _NO_ANSWER
+    return rendered._replace(transcripts=transcripts, fault=fault)
 
 
 def _as_line(record: Record) -> _Line:
@@ -251,6 +275,6 @@ def _pieces(transcript: Transcript) -> list[str]:
     return [text, *(text[begin:end] for begin, end in pairwise([0, *cuts[:-1]]))]
 
 
-def _fault_of(sequences: list[tuple[Sequence[int], bytearray]]) -> str:
+def _fault_of(sequences: list[_Tokens]) -> str:
     is_sound = all(1 in is_answer for _, is_answer in sequences)
     return "" if is_sound else _NO_ANSWER

@@ -46,7 +46,8 @@ class ChatCache:
 
     def load(self) -> list[str]:
         """Opens them all, tokenizes those that the cache lacks, and returns their keys."""
-        with closing(Renderers(find_template_source(self._tokenizer))) as renderers:
+        source = find_template_source(self._tokenizer)
+        with closing(Renderers(source, self._settings.in_pairs)) as renderers:
             return [self._load(path, renderers) for path in self._paths]
 
     def adopt(self, keys: Sequence[str]) -> None:
@@ -95,8 +96,8 @@ class ChatCache:
         draft = folder / f"{uuid.uuid4().hex}{_DRAFT_SUFFIX}"
         reader = ChatReader(self._tokenizer, renderers, self._settings)
         try:
-            seq_len = self._settings.seq_len
-            writer = ConversationWriter(os.fsencode(draft), os.fsencode(folder), seq_len)
+            packing = self._settings.seq_len, self._settings.in_pairs
+            writer = ConversationWriter(os.fsencode(draft), os.fsencode(folder), *packing)
             with progress(files) as advance:
                 for batch in reader.read(path, files, advance):
                     writer.add(batch.tokens, batch.is_answer, batch.lengths)
@@ -136,7 +137,7 @@ def _require_records(files: Sequence[Path]) -> None:
         if kept := next(filter(holds_records, files), None):
             remedy = f"leave it out with a glob, such as '{kept.with_name('*' + kept.suffix)}'"
         raise Refusal(
-            f"{stray} is not .jsonl, .json or .parquet, as data.format chat needs; {remedy}"
+            f"{stray} is not .jsonl, .json or .parquet, as conversations have to be; {remedy}"
         )
 
 

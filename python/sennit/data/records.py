@@ -132,7 +132,7 @@ def _refuse_other_kinds(fields: dict[str, Any]) -> None:
     is_repeated = fields.get("chosen") and fields["chosen"] == fields.get("messages")
     if (names := [name for name in _PREFERENCES if fields.get(name)]) and not is_repeated:
         raise ValueError(
-            f"the record has {names_in(names)}, and preferences cannot be trained on; make the "
+            f"the record has {names_in(names)}; set data.format to preference, or else make the "
             "chosen answer its last message, and remove both fields"
         )
 

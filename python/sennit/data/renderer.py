@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from sennit._core import Error, Refusal
 from sennit.data.chat_template import ChatTemplate, TemplateSource
 from sennit.data.corpus import checked_string
+from sennit.data.pairs import SIDES, split_pair
 from sennit.data.records import read_conversation, template_fields
 from sennit.data.transcripts import Transcriber, Transcript
 from sennit.job import asked_once
@@ -47,8 +48,9 @@ class Rendered(NamedTuple):
 class Renderers:
     """As many processes as there are threads that call `render` at once."""
 
-    def __init__(self, source: TemplateSource) -> None:
-        self.source = source
+    def __init__(self, source: TemplateSource, in_pairs: bool = False) -> None:
+        """With `in_pairs`, a record is a preference, and gives two texts."""
+        self.source, self._in_pairs = source, in_pairs
         self.after_answer = ""
         """What the template writes after an answer's own words, once a process has started."""
         self._all: list[subprocess.Popen[bytes]] = []
@@ -65,7 +67,10 @@ class Renderers:
             process = self._idle.pop()
         except IndexError:
             process = self._start()
-        _send(process, [json.dumps([len(records), previews]), *(text for _, text in records)])
+        _send(
+            process,
+            [json.dumps([len(records), previews, self._in_pairs]), *(text for _, text in records)],
+        )
         for place, _ in records:
             transcripts, *others = _receive(process, f"{place}: ")
             yield Rendered([Transcript(*each) for each in transcripts], *others)
@@ -156,13 +161,29 @@ class RecordRenderer:
         self._tokenizer, self._template = tokenizer, template
         self._transcriber = None if template is None else Transcriber(template)
 
-    def render(self, line: bytes, previews: bool = False) -> Rendered:
+    def render(self, line: bytes, previews: bool = False, in_pairs: bool = False) -> Rendered:
         try:
-            return self._render(json.loads(line), previews)
+            record = json.loads(line)
+            return self._render_pair(record) if in_pairs else self._render(record, previews)
         except RecursionError:
             return Rendered(fault="the record nests too deep")
         except ValueError as error:
             return Rendered(fault=str(error))
+
+    def _render_pair(self, record: dict[str, Any]) -> Rendered:
+        sides = []
+        for side, each in zip(SIDES, split_pair(record, self._template is not None), strict=True):
+            try:
+                sides.append(self._render(each, False))
+            except ValueError as error:
+                raise ValueError(str(error).replace("'completion'", f"'{side}'")) from None
+            if len(sides[-1].transcripts) > 1:
+                raise ValueError(
+                    f"'{side}' has several answers, and the chat template rewrites earlier ones; "
+                    "keep only the first"
+                )
+        transcripts = [each.transcripts[0] for each in sides]
+        return Rendered(transcripts, sides[0].unused_fields, any(each.has_tail for each in sides))
 
     def _render(self, record: dict[str, Any], previews: bool) -> Rendered:
         conversation, unused = read_conversation(record)
@@ -175,7 +196,7 @@ class RecordRenderer:
         else:
             raise ValueError(
                 f"messages need a chat template, and the tokenizer {self._tokenizer} has none; "
-                "set data.tokenizer to a copy of it with a chat_template.jinja"
+                "set data.chat_template"
             )
         for transcript in transcripts:
             checked_string(transcript.text, "the conversation")
@@ -204,11 +225,11 @@ def _serve() -> None:
         renderer = RecordRenderer(source.tokenizer, template)
         reply([template.closing() if template else ""])
         for request in lines:
-            count, previews = json.loads(request)
+            count, previews, in_pairs = json.loads(request)
             # The parent reads nothing until it has written the whole batch.
             for line in [lines.readline() for _ in range(count)]:
                 _restart_clock()
-                reply(renderer.render(line, previews))
+                reply(renderer.render(line, previews, in_pairs))
     except Refusal as refusal:
         reply(str(refusal))
     except MemoryError:

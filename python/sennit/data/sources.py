@@ -8,12 +8,13 @@ from typing import Any
 from sennit import _core
 from sennit._core import Refusal, Tokenized
 from sennit.config import Config
+from sennit.data.additions import has_additions, with_additions
 from sennit.data.corpus import format_of
 from sennit.data.token_files import prefix_of, tokenizer_of_data
 from sennit.data.tokenizer import Tokenizer, load_tokenizer
 from sennit.job import asked_once, on_first_rank, together
 
-_NO_TOKENIZER = "data.format is chat, which needs a tokenizer; set data.tokenizer"
+_NO_TOKENIZER = "data.format is {}, which needs a tokenizer; set data.tokenizer"
 _TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".md", ".csv")
 # From this length on, a model's tables of positions take seconds to make.
 _LONG_SEQUENCE = 1 << 17
@@ -28,20 +29,28 @@ def paths_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:
-    """The one tokenizer that the config, the model's folder and the data name, if they name any."""
+def agreed_tokenizer(config: Config, *folders: Path | None) -> Tokenizer | None:
+    """The one tokenizer that the config, the model and the data name, if they name any.
+
+    The model's is that of the first of its `folders` that has one.
+    """
+    folder = next((each for each in folders if each and (each / "tokenizer.json").exists()), None)
     users: dict[str, str] = {}
     for user, name in _named_tokenizers(config, folder):
         if name:
             users.setdefault(name, user)
     if not users:
+        if has_additions(config):
+            raise Refusal(
+                "there is no tokenizer to add tokens or a template to; set data.tokenizer"
+            )
         if config["model.family"] and config["model.vocab"] is None:
             _explain_lack_of_tokenizer(config)
         return None
 
     def load(name: str) -> Tokenizer:
         try:
-            return load_tokenizer(name)
+            return with_additions(load_tokenizer(name), config)
         except Refusal as refusal:
             raise Refusal(f"{refusal} (it is named by {users[name]})") from None
 
@@ -59,9 +68,9 @@ def agreed_tokenizer(config: Config, folder: Path | None) -> Tokenizer | None:
 def _named_tokenizers(config: Config, folder: Path | None) -> Iterator[tuple[str, str | None]]:
     # This comes first, since it may bring a chat template that the model's own lacks.
     yield "data.tokenizer", config["data.tokenizer"]
-    if folder is not None and (folder / "tokenizer.json").exists():
+    if folder is not None:
         yield "the model", str(folder)
-    if config["data.format"] == "chat":
+    if config["data.format"] != "tokens":
         return
     for key in ("data.train", "data.validation"):
         for path in paths_in(config[key]):
@@ -82,8 +91,8 @@ def _tokenizers_beside(path: str) -> list[list[str]]:
 
 def _explain_lack_of_tokenizer(config: Config) -> None:
     """The model is about to miss its vocabulary, and the cause may be in the data's keys."""
-    if config["data.format"] == "chat":
-        raise Refusal(_NO_TOKENIZER)
+    if config["data.format"] != "tokens":
+        raise Refusal(_NO_TOKENIZER.format(config["data.format"]))
     for key in ("data.train", "data.validation"):
         for path in paths_in(config[key]):
             names = (f"{prefix_of(path)}.bin", path)
@@ -103,7 +112,7 @@ def _explain_lack_of_tokenizer(config: Config) -> None:
 
 def require_long_samples(config: Config) -> None:
     """Called by every rank. Refuses too few tokens before the model's tables are made for them."""
-    has_tokens = config["data.format"] != "chat" and config["data.train"]
+    has_tokens = config["data.format"] == "tokens" and config["data.train"]
     if has_tokens and config["data.seq_len"] >= _LONG_SEQUENCE:
         # Only sizes are in question, so any token may end a document.
         data = Tokenized(None, 0)
@@ -125,10 +134,10 @@ def tokenize(
     data = Tokenized(None, None)
     if tokenizer is not None:
         data = Tokenized(next(iter(tokenizer.start_ids), None), tokenizer.eos_id)
-    if config["data.format"] != "chat":
+    if config["data.format"] == "tokens":
         return data
     if tokenizer is None:
-        raise Refusal(_NO_TOKENIZER)
+        raise Refusal(_NO_TOKENIZER.format(config["data.format"]))
     from sennit.data.chat_cache import ChatCache
 
     paths = paths_in(config["data.validation"])

@@ -35,6 +35,8 @@ class Tokenizer(ABC):
     """The tokens that begin a document, such as Llama's BOS."""
     declared_tokens = 0
     """How many of the last ids only its settings declare. A model may lack their rows."""
+    new_tokens = 0
+    """How many of the last ids `data.add_tokens` has made."""
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`, which may spell its own start."""

@@ -7,7 +7,7 @@ training, in a checkpoint, and in any reader of an export.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sennit._core import Refusal
@@ -93,12 +93,30 @@ def settle(name: str, files: Mapping[str, bytes]) -> tuple[dict[str, bytes], int
     is_plain = json.detect_encoding(files[DEFINITION]) == "utf-8"
     if not is_plain or any(definition.get(key) != value for key, value in changes.items()):
         settled[DEFINITION] = json.dumps(definition | changes).encode()
+    settled[SETTINGS] = _as_json(settings)
     templates = _read_templates(name, files)
+    return with_templates(name, settled, templates) if templates else settled, own_size
+
+
+def with_tokens(name: str, files: Mapping[str, bytes], texts: Sequence[str]) -> dict[str, bytes]:
+    """Settled files, in which each of these texts is one token."""
+    definition = read_object(name, files, DEFINITION)
+    tokens = _Tokens(definition)
+    tokens.add_plain(texts)
+    return {**files, DEFINITION: json.dumps(definition | {"added_tokens": tokens.added}).encode()}
+
+
+def with_templates(
+    name: str, files: Mapping[str, bytes], templates: Mapping[str, str]
+) -> dict[str, bytes]:
+    """Settled files that have these chat templates, by their names, and no others."""
+    settings = {k: v for k, v in read_object(name, files, SETTINGS).items() if k != "chat_template"}
+    others = {file: content for file, content in files.items() if file != TEMPLATE}
     if list(templates) == ["default"]:
-        settled[TEMPLATE] = templates["default"].encode()
-    elif templates:  # A checkpoint's attachments have no folders.
+        others[TEMPLATE] = templates["default"].encode()
+    else:  # A checkpoint's attachments have no folders.
         settings["chat_template"] = [{"name": k, "template": v} for k, v in templates.items()]
-    return settled | {SETTINGS: _as_json(settings)}, own_size
+    return others | {SETTINGS: _as_json(settings)}
 
 
 def _class_of(definition: _Json, settings: _Json, model: _Json) -> str:
@@ -165,6 +183,11 @@ class _Tokens:
         for token in _special_tokens(settings):
             if token["content"] not in self._added:
                 self._add(token)
+
+    def add_plain(self, texts: Sequence[str]) -> None:
+        for text in texts:
+            if text not in self._added:
+                self._add({"content": text, "normalized": False})
 
     def _add(self, token: _Json) -> None:
         if not (text := token["content"]):

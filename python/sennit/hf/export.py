@@ -14,7 +14,7 @@ from sennit.data.tokenizer_files import DEFINITION, NAMED_TEMPLATES
 from sennit.description import Description
 from sennit.hf import stop_tokens
 from sennit.hf.carried import Surroundings
-from sennit.hf.folder import DESCRIPTION
+from sennit.hf.folder import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, DESCRIPTION
 from sennit.hf.mean_weights import MeanWeights
 from sennit.hf.pretrained import predicts
 from sennit.hf.settings import write_settings
@@ -23,7 +23,7 @@ from sennit.saved import open_checkpoint, read_checkpoint, saved_tokenizer
 
 # The weights and the settings of each kind of folder.
 _MODEL = ("model.safetensors", "config.json")
-_ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
+_ADAPTER = (ADAPTER_WEIGHTS, ADAPTER_SETTINGS)
 
 
 def export(
@@ -39,7 +39,7 @@ def export(
 ) -> str:
     """Writes a checkpoint's weights or adapter as a Hugging Face folder, and says what it did.
 
-    `base` is where the model that the run began from is now, if that had more than its text model.
+    `base` is where the model that the run began from is now, if the export needs that.
     With `others`, the weights are the mean of those checkpoints' and this one's.
     """
     if adapter and others:
@@ -49,7 +49,7 @@ def export(
         )
 
     def write(checkpoint: Checkpoint) -> str:
-        weights = MeanWeights([checkpoint, *map(open_checkpoint, others)], ema)
+        weights = MeanWeights([checkpoint, *map(open_checkpoint, others)], ema, base)
         return _export(checkpoint, weights, folder, dtype, adapter, base, text_only)
 
     return read_checkpoint(run, write)
@@ -75,7 +75,12 @@ def _export(
         settings = write_settings(family, described.shape, args, dtype, token_ids)
         if described.carried and not text_only and not adapter:
             around = Surroundings.open(described.carried, base, predicts(weights.shapes))
-    if base is not None and around is None:
+    began_from = described.base_weights if checkpoint.names_base else None
+    if began_from and folder.resolve() == Path(base or began_from.folder).resolve():
+        raise Refusal(
+            f"{folder} has the run's frozen weights, which it needs; choose another folder"
+        )
+    if base is not None and around is None and not checkpoint.names_base:
         raise Refusal("--base is given, but this export takes nothing from it; remove it")
     done = f"{mean} to {folder}, in {dtype}"
 
@@ -87,8 +92,11 @@ def _export(
         factors = weights.adapter_tensors()
         settings = weights.adapter_settings()
         files[_ADAPTER[1]] = _as_json(settings)
-        shapes = {name: factor.shape for name, factor in factors.items()}
-        _write(folder, _ADAPTER, dtype, shapes, factors.values(), files)
+        whole = weights.whole_tensors()
+        shapes = {name: list(factor.shape) for name, factor in factors.items()}
+        shapes |= {f"base_model.model.{name}": tensor.dims for name, tensor in whole.items()}
+        bands = (band for tensor in whole.values() for band in tensor.values(weights.read))
+        _write(folder, _ADAPTER, dtype, shapes, chain(factors.values(), bands), files)
         target = settings["base_model_name_or_path"] or "the weights it began from"
         return f"exported the adapter of {done}; it is for {target}"
 

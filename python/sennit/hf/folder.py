@@ -10,18 +10,21 @@ from sennit.hf.stop_tokens import GENERATION_SETTINGS
 from sennit.hf.tensors import WEIGHTS
 
 SETTINGS = "config.json"
+ADAPTER_WEIGHTS, ADAPTER_SETTINGS = "adapter_model.safetensors", "adapter_config.json"
 DESCRIPTION = "sennit_model"
 """In the metadata of an export that has no config.json."""
 
 
-def find_folder(name: str, key: str, with_weights: bool) -> Path:
+def find_folder(name: str, key: str, with_weights: bool, revision: str | None = None) -> Path:
     """`name` is a folder, or a hub name, which is downloaded."""
     if Path(name).is_dir():
         return Path(name)
     if name.startswith(("/", ".")) or Path(name).exists():
         raise Refusal(f"{key}: {name} is not a folder")
     patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if with_weights else [])]
-    return download(name, patterns, f"{key}: '{name}' is not a folder")
+    if key == "lora.adapter":
+        patterns.append(ADAPTER_WEIGHTS)
+    return download(name, patterns, f"{key}: '{name}' is not a folder", revision)
 
 
 def carried_files(folder: Path) -> dict[str, bytes]:

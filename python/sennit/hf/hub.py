@@ -13,12 +13,12 @@ _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})/?")
 
 
-def download(name: str, patterns: list[str], not_local: str) -> Path:
+def download(name: str, patterns: list[str], not_local: str, revision: str | None = None) -> Path:
     """The cache's folder of those of a repository's files that match.
 
     `not_local` begins a refusal, by saying what else `name` might have been.
     """
-    folder, files = _first_download(name, patterns, not_local)
+    folder, files = _first_download(name, patterns, not_local, revision)
     if all(Path(folder, file).exists() for file in files):
         return Path(folder)
     # This host does not share rank 0's cache. The folder is named for the revision.
@@ -26,8 +26,11 @@ def download(name: str, patterns: list[str], not_local: str) -> Path:
 
 
 @asked_once
-def _first_download(name: str, patterns: list[str], not_local: str) -> tuple[str, list[str]]:
-    folder = _download(name, not_local, allow_patterns=patterns)
+def _first_download(
+    name: str, patterns: list[str], not_local: str, revision: str | None
+) -> tuple[str, list[str]]:
+    pinned = {"revision": revision} if revision else {}
+    folder = _download(name, not_local, allow_patterns=patterns, **pinned)
     return str(folder), [str(file.relative_to(folder)) for file in folder.rglob("*")]
 
 

@@ -14,8 +14,12 @@ from sennit.hf.peft import SavedWeights
 class MeanWeights:
     """Adapters are merged first. With `ema`, each checkpoint gives its averaged weights."""
 
-    def __init__(self, checkpoints: Sequence[Checkpoint], ema: bool) -> None:
-        self._each = [SavedWeights(c, Description.from_json(c.model), ema) for c in checkpoints]
+    def __init__(
+        self, checkpoints: Sequence[Checkpoint], ema: bool, base: str | None = None
+    ) -> None:
+        self._each = [
+            SavedWeights(c, Description.from_json(c.model), ema, base) for c in checkpoints
+        ]
         self._steps, self._ema = [each.step for each in checkpoints], ema
         self.first = self._each[0]
         paths = [each.path for each in checkpoints]

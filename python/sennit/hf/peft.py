@@ -1,6 +1,6 @@
 """A checkpoint's adapters: merged into its weights, or as PEFT keeps them."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from sennit._core import Checkpoint, Refusal
 from sennit.description import Description
+from sennit.hf.base_weights import open_base
 from sennit.hf.hub import name_and_revision
-from sennit.hf.names import Joined, counterparts, their_module
+from sennit.hf.names import Counterpart, Joined, counterparts, their_module
+from sennit.hf.pretrained import BY_TOKEN
 
 _Floats = NDArray[np.float32]
 
@@ -17,9 +19,18 @@ _Floats = NDArray[np.float32]
 class SavedWeights:
     """A checkpoint's model as it computes: where a weight has an adapter, their sum."""
 
-    def __init__(self, checkpoint: Checkpoint, described: Description, ema: bool = False) -> None:
-        self._read, self._saved = partial(checkpoint.read, averaged=ema), checkpoint.shapes
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        described: Description,
+        ema: bool = False,
+        base: str | None = None,
+    ) -> None:
+        """`base` is where the model is now, whose weights the checkpoint may only name."""
+        self._checkpoint, self._saved, self._ema = checkpoint, checkpoint.shapes, ema
+        self._open_base = cache(partial(open_base, checkpoint, described, base))
         self._family, self._lora = described.named_as, described.lora
+        self._is_tied = described.shape is not None and described.shape.tie_embeddings
         ends = (".lora_a", ".lora_b", ".lora_magnitude") if self._lora else ()
         self.shapes = {name: dims for name, dims in self._saved.items() if not name.endswith(ends)}
         biases = checkpoint.router_biases.items()
@@ -30,6 +41,11 @@ class SavedWeights:
         # Layers that are one to Hugging Face share an `a`, which any one of them has saved.
         layers = [n.removesuffix(".lora_a") for n in self._saved if n.endswith(ends[:1])]
         self._a_of = {their_module(self._family, layer): f"{layer}.lora_a" for layer in layers}
+
+    def _read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> _Floats:
+        if self._checkpoint.has_weight(name):
+            return self._checkpoint.read(name, rows, cols, self._ema)
+        return self._open_base().read(name, rows, cols)
 
     def read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> _Floats:
         if name in self._biases:
@@ -81,6 +97,20 @@ class SavedWeights:
                 tensors[f"base_model.model.{module}.lora_magnitude_vector"] = np.hstack(lengths)
         return tensors
 
+    def whole_tensors(self) -> dict[str, Counterpart]:
+        """Those of `lora.modules_to_save`, by their names. PEFT has a tied head apart."""
+        assert self._lora is not None
+        trained = set(self._lora.modules_to_save)
+        found = {
+            name: each for name, each in self.counterparts.items() if trained & set(each.parts)
+        }
+        if both := [name for name in found if name.removesuffix(".weight") in self._adapted()]:
+            raise Refusal(f"PEFT cannot both adapt {both[0]} and replace it; leave out --adapter")
+        tied = [
+            each for each in found.values() if self._is_tied and set(BY_TOKEN) & set(each.parts)
+        ]
+        return found | ({"lm_head.weight": tied[0]} if tied else {})
+
     def _adapted(self) -> dict[str, tuple[str, Joined]]:
         """Their modules that have an adapter, each with our name for its `a`, and its weight."""
         found = {}
@@ -104,6 +134,8 @@ class SavedWeights:
         weights = tuple(f".{end}.weight" for end in short)
         reached = [name for name in self.counterparts if name.endswith(weights)]
         base, revision = name_and_revision(self._lora.base) if self._lora.base else (None, None)
+        whole = sorted({name.rpartition(".")[0] for name in self.whole_tensors()})
+        options = {"use_dora": self._lora.dora, "modules_to_save": whole}
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -116,7 +148,7 @@ class SavedWeights:
             "fan_in_fan_out": self._family == "gpt2",
             "bias": "none",
             "inference_mode": True,
-        } | ({"use_dora": True} if self._lora.dora else {})
+        } | {key: value for key, value in options.items() if value}
 
     def _b_of(self, weight: Joined, part: str, rank: int) -> _Floats:
         name, height = part.removesuffix("weight") + "lora_b", weight.parts[part][0]

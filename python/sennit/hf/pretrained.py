@@ -18,7 +18,7 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 # What a layer of multi-token prediction shares with the model, and stores all the same.
 _COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)\.weight")
 # Our parameters that have a row for each token.
-_BY_TOKEN = ("embed.weight", "embed.tokens.weight", "head.out.weight")
+BY_TOKEN = ("embed.weight", "embed.tokens.weight", "head.out.weight")
 _PREDICTORS = "head.mtp."
 _ROWS_AT_ONCE = 1024
 _MOST_NAMED = 48
@@ -34,7 +34,7 @@ class PretrainedWeights:
 
     If `is_exact`, a folder is refused unless it holds just these. Otherwise parameters that it
     lacks are new, and `notes` lists them. Only the embedding and the head may have more rows than
-    the `vocab` that was published.
+    the `vocab` that was published. Given `known_tokens`, just so many of those rows are taken.
     """
 
     def __init__(
@@ -47,9 +47,17 @@ class PretrainedWeights:
         experts: int,
         vocab: int,
         is_exact: bool,
+        is_tied: bool = False,
+        known_tokens: int | None = None,
+        tensors: Mapping[str, StoredTensor] | None = None,
     ) -> None:
-        self._folder, self._vocab = folder, vocab
-        stored = {bare(name): each for name, each in open_tensors(folder, settings).items()}
+        """`is_tied` is of the published model. `tensors` stand in for the folder's."""
+        self._folder, self._vocab, self._may_cut = folder, vocab, known_tokens is not None
+        self.known_tokens = min(vocab, known_tokens or vocab)
+        stored = {bare(n): each for n, each in (tensors or open_tensors(folder, settings)).items()}
+        embedding = stored.get("embed_tokens.weight") or stored.get("wte.weight")
+        if is_tied and embedding and "head.out.weight" in shapes:  # it is untied here
+            stored.setdefault("lm_head.weight", embedding)
         stacks = any(name.endswith(".experts.down_proj") for name in stored)
         # By our parameter: its one tensor, or the bands of its experts.
         self._sources: dict[str, list[tuple[StoredTensor, Counterpart]]] = {}
@@ -69,13 +77,13 @@ class PretrainedWeights:
         # A tied head may be stored all the same. In a model of one's own, it is merely unused.
         self._tied_head = stored.pop("lm_head.weight", None) if is_exact else None
         if self._tied_head:  # A head that has learned by itself shows in any row, and so at once.
-            embedding = next(iter(self._sources))
-            self.read(embedding, (0, 1), (0, shapes[embedding][1]))
+            first = next(iter(self._sources))
+            self.read(first, (0, 1), (0, shapes[first][1]))
 
         self.carried = carried_tensors(stored.values(), settings, predicts(shapes))
         """For an export to take along."""
         carried = {each.name: None for each in self.carried}
-        unused = [
+        self.unused = unused = [
             each.name
             for name, each in stored.items()
             if not (each.name in carried or name.endswith(_BUFFERS) or _COPIES.fullmatch(name))
@@ -89,8 +97,8 @@ class PretrainedWeights:
 
     def _match(self, name: str, stored: StoredTensor, tensor: Counterpart) -> None:
         wanted = tensor.dims
-        if next(iter(tensor.parts)) in _BY_TOKEN:
-            wanted[0] = min(wanted[0], self._vocab)
+        if next(iter(tensor.parts)) in BY_TOKEN:
+            wanted[0] = self._vocab if self._may_cut else min(wanted[0], self._vocab)
         if stored.dims != wanted:
             raise Refusal(
                 f"{self._folder}: {name} is {stored.dims}, but the model needs {tensor.dims}"
@@ -106,7 +114,7 @@ class PretrainedWeights:
 
     def read(self, name: str, rows: Bounds, cols: Bounds) -> Floats:
         sources = self._sources[name]
-        if name in _BY_TOKEN:
+        if name in BY_TOKEN:
             return self._read_tokens(sources[0][0], rows, cols)
         if len(sources) > 1:
             height = sources[0][0].dims[0]
@@ -116,15 +124,15 @@ class PretrainedWeights:
     def _read_tokens(self, stored: StoredTensor, rows: Bounds, cols: Bounds) -> Floats:
         """A new token starts as the mean of the others, so it takes little of their probability."""
         values = np.empty((rows[1] - rows[0], cols[1] - cols[0]), np.float32)
-        published = range(rows[0], min(rows[1], self._vocab))
+        published = range(rows[0], min(rows[1], self.known_tokens))
         if published:
             box = (published.start, published.stop), cols
             values[: len(published)] = stored.read(*box)
             self._check_tied(stored.dims, box, values[: len(published)])
         if len(published) < len(values):
-            bands = pairwise([*range(0, self._vocab, _ROWS_AT_ONCE), self._vocab])
+            bands = pairwise([*range(0, self.known_tokens, _ROWS_AT_ONCE), self.known_tokens])
             total = sum(stored.read(band, cols).sum(axis=0, dtype=np.float64) for band in bands)
-            values[len(published) :] = total / self._vocab
+            values[len(published) :] = total / self.known_tokens
         return values
 
     def _check_tied(self, dims: list[int], box: tuple[Bounds, Bounds], embedding: Floats) -> None:

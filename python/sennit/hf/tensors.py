@@ -56,14 +56,20 @@ def check_quantization(quantization: object, where: str) -> None:
         )
 
 
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    refuse_lfs_pointer(path)
+    file = SafetensorsFile(str(path))
+    return {
+        name: StoredTensor(name, dims, file.dtype(name), partial(file.read, name))
+        for name, dims in file.shapes.items()
+    }
+
+
 def open_tensors(folder: Path, settings: Mapping[str, Any]) -> dict[str, StoredTensor]:
     """`settings` is its config.json. A quantised tensor and its scales are given as one."""
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
-        refuse_lfs_pointer(path)
-        file = SafetensorsFile(str(path))
-        for name, dims in file.shapes.items():
-            tensors[name] = StoredTensor(name, dims, file.dtype(name), partial(file.read, name))
+        tensors |= tensors_in(path)
     block = (settings.get("quantization_config") or {}).get("weight_block_size", [128, 128])
     for name, tensor in list(tensors.items()):
         if tensor.dtype == "F8_E4M3" and f"{name}_scale_inv" in tensors:

@@ -27,9 +27,7 @@ def has_architecture(
     try:
         known = {key: value for key, value in args.items() if key in family.keywords}
         usual = family.build(shape, family.complete_args(name, known))
-        ours, theirs = (
-            trace(each, seq_len, 0, lambda _: {}, runs=False) for each in (model, usual)
-        )
+        ours, theirs = (trace(each, seq_len, runs=False) for each in (model, usual))
     except Refusal:
         return False
     return (ours.shapes, ours.logits_digest) == (theirs.shapes, theirs.logits_digest)

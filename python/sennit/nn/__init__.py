@@ -35,7 +35,7 @@ from sennit.nn.functions import (
 )
 from sennit.nn.heads import join_heads, repeat_heads, split_heads, sum_heads
 from sennit.nn.layers import MLP, Attention, Embedding, LayerNorm, Linear, RMSNorm
-from sennit.nn.losses import add_loss, cross_entropy, metric
+from sennit.nn.losses import add_loss, column, cross_entropy, document_sum, metric, sequence_sum
 from sennit.nn.module import Model, Module, label
 from sennit.nn.parametrisation import mup
 from sennit.nn.recurrence import CausalConv, GatedDeltaNet, causal_conv, delta_rule, token_shift
@@ -65,6 +65,7 @@ __all__ = [
     "attention",
     "causal_conv",
     "clamp",
+    "column",
     "combine",
     "concat",
     "constant",
@@ -72,6 +73,7 @@ __all__ = [
     "delta_rule",
     "detach",
     "dispatch",
+    "document_sum",
     "dropout",
     "embedding",
     "exp",
@@ -94,6 +96,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "run",
+    "sequence_sum",
     "sigmoid",
     "silu",
     "softmax",

@@ -1,5 +1,8 @@
 """A low-rank update (LoRA) to a frozen weight, and the same with lengths of its own (DoRA)."""
 
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from sennit.nn import functions, routing
@@ -88,3 +91,17 @@ class DecomposedAdapter(Adapter):
         growth = functions.constant(np.ones((1, rank))) @ (b_transposed * along)
         length = clamp(squares + growth, 1e-30, None) ** 0.5
         return (self.magnitude - growth / (squares**0.5 + length)) / length
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """Beside adapters, a model's own parameters are frozen, except for those that are `trained`."""
+
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    """By layer."""
+    trained: Set[Parameter] = frozenset()
+    names_base: bool = False
+    """Whether checkpoints leave the frozen ones out."""
+
+    def freezes(self, parameter: Parameter) -> bool:
+        return bool(self.adapters) and parameter not in self.trained

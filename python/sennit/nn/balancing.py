@@ -27,10 +27,14 @@ class LoadBalancer(Module):
         """One row. No gradient reaches it."""
         if not self._has_bias:
             refuse("this LoadBalancer has no bias; make it with bias=True")
+        if self in recorder().fixed_biases:
+            return functions.constant(recorder().fixed_biases[self])
         return Tensor(recorder().graph.router_bias(recorder().router(self), 1, self._experts))
 
     def forward(self, logits: Tensor, probabilities: Tensor, chosen: Tensor) -> None:
         """Each row of `probabilities` sums to 1."""
+        if self in recorder().fixed_biases:
+            return
         experts, settings = self._experts, recorder().balancing
         require_choices("a LoadBalancer", chosen, experts)
         recorder().called_balancers.add(self)

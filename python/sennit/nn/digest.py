@@ -43,6 +43,9 @@ class TracedGraph(_core.Graph):
     def ahead(self, model: _core.Model, of_targets: bool, distance: int, /) -> int:
         return self.name(super().ahead(model, of_targets, distance), "ahead", of_targets, distance)
 
+    def column(self, model: _core.Model, name: str, /) -> int:
+        return self.name(super().column(model, name), "column", name)
+
     def input(self, index: int, rows: int, cols: int, /) -> int:
         return self.name(super().input(index, rows, cols), "input", index)
 
@@ -84,10 +87,17 @@ class TracedModel(_core.Model):
         """Of just the way from the tokens to the logits, whatever the loss."""
         self.parameters_digest = ""
         """Of their shapes, their splits and their initial values."""
+        self.columns: set[str] = set()
+        """The names of those that it reads."""
+        self.has_prefix = False
+        """Whether any attention has keys before a sequence's, which documents would hide."""
 
-    def declare(self, name: str, shape: tuple[int, ...], *properties: Any) -> None:
+    def declare(
+        self, name: str, shape: tuple[int, ...], saved: _core.Saved, properties: tuple[Any, ...]
+    ) -> None:
         """As `add_parameter`."""
-        self.add_parameter(name, shape, *properties)
+        arguments: list[Any] = [*properties, saved]
+        self.add_parameter(name, shape, *arguments)
         self.parameter_names.append(name)
         self.shapes[name] = shape
         self.parameters_digest = digest_of(self.parameters_digest, name, shape, *properties)

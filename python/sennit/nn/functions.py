@@ -225,6 +225,7 @@ def attention(
         case _:
             refuse("a prefix is a pair of tensors: its keys and its values")
     _check_rate(dropout)
+    recorder().model.has_prefix |= prefix is not None
     return apply(
         "attention",
         q,

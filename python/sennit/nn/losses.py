@@ -14,6 +14,22 @@ def cross_entropy(logits: Tensor, ahead: int = 0) -> Tensor:
     return apply("cross_entropy", logits, later_ids(ahead, of_targets=True))
 
 
+def column(name: str) -> Tensor:
+    """A number for each token that comes with the batch, from `Trainer.step` or from the data."""
+    recorder().model.columns.add(_checked(name, "a column"))
+    return Tensor(recorder().graph.column(recorder().model, name))
+
+
+def document_sum(x: Tensor) -> Tensor:
+    """Gives each token the sum of a column over its whole document, later tokens included."""
+    return apply("document_sum", x, optional=[None], whole_sequence=False)
+
+
+def sequence_sum(x: Tensor) -> Tensor:
+    """The same over all the documents of its sequence, such as the two of a preference pair."""
+    return apply("document_sum", x, optional=[None], whole_sequence=True)
+
+
 def add_loss(name: str, term: Tensor) -> None:
     """Adds the mean of a column over the step's counted tokens to the loss, and logs it."""
     add_term(_checked(name), term, is_loss=True)
@@ -32,7 +48,7 @@ def add_term(name: str, term: object, is_loss: bool) -> None:
     recorder().add_term(name, term._value(), is_loss)
 
 
-def _checked(name: str) -> str:
+def _checked(name: str, what: str = "the log") -> str:
     if not isinstance(name, str) or not (name.isascii() and name.isidentifier()):
-        refuse(f"a name for the log is made of letters, digits and underscores, not {name!r}")
+        refuse(f"a name for {what} is made of letters, digits and underscores, not {name!r}")
     return name

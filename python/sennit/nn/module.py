@@ -72,10 +72,14 @@ def label(name: str, x: Tensor) -> Tensor:
 def named(module: Module, kind: type[T]) -> dict[str, T]:
     """All of one kind that a module holds, each under its first name."""
     first: dict[int, tuple[str, T]] = {}
-    for name, thing in _walk(module, "", set()):
-        if isinstance(thing, kind):
-            first.setdefault(id(thing), (name, thing))
+    for name, thing in by_every_name(module, kind).items():
+        first.setdefault(id(thing), (name, thing))
     return dict(first.values())
+
+
+def by_every_name(module: Module, kind: type[T]) -> dict[str, T]:
+    """The same, with a tied parameter under each of its names."""
+    return {name: thing for name, thing in _walk(module, "", set()) if isinstance(thing, kind)}
 
 
 def _walk(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, object]]:

@@ -78,6 +78,11 @@ class Recorder:
     module_names: dict[int, str]
     """By their `id`."""
     tensor_axis: TensorAxis
+    fixed_biases: dict[object, NDArray[np.float32]] = field(default_factory=dict)
+    """Of a teacher's load balancers, which balance nothing."""
+    validates_metrics: bool = False
+    validates_loss: bool = False
+    """Whether validation has the metrics, and the terms of the loss, that are added now."""
     constants: dict[Hashable, tuple[int, int, int]] = field(default_factory=dict)
     metrics: dict[str, bool] = field(default_factory=dict)
     """Whether each is a term of the loss."""
@@ -173,7 +178,8 @@ class Recorder:
     def add_term(self, name: str, value: int, is_loss: bool) -> None:
         if name not in self.metrics:
             self.metrics[name] = is_loss
-            self.model.add_metric(name, is_loss)
+            is_validated = self.validates_loss if is_loss else self.validates_metrics
+            self.model.add_metric(name, is_loss, is_validated)
         if self.metrics[name] != is_loss:
             refuse(f"'{name}' names both a metric and a term of the loss")
         self.terms.append((value, list(self.metrics).index(name)))

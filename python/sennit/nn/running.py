@@ -48,7 +48,7 @@ def run(
         widths = [each.shape[1] for each in floats]
         traced = trace_module(module, tokens.shape[1], _INIT_STD, widths)
     elif takes_tokens:
-        traced = trace(module, tokens.shape[1], _INIT_STD, lambda _: {})
+        traced = trace(module, tokens.shape[1], _INIT_STD)
     else:
         refuse("an nn.Model takes token ids")
     read = _reader(traced, module.parameters() if isinstance(module, Module) else {}, weights, seed)

@@ -2,15 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
 
 from sennit import _core
-from sennit._core import Distribution
-from sennit.nn.adapter import Adapter
+from sennit._core import Distribution, Saved
+from sennit.nn.adapter import Adaptation
 from sennit.nn.balancing import LoadBalancer
 from sennit.nn.digest import TracedModel
+from sennit.nn.functions import detach
 from sennit.nn.init import Draws
 from sennit.nn.losses import add_term
 from sennit.nn.module import Model, Module, named
+from sennit.nn.objective import TEACHER, Objective
 from sennit.nn.recorder import Recorder, TensorAxis
 from sennit.nn.router_settings import RouterSettings
 from sennit.nn.tensor import Parameter, Tensor
@@ -28,12 +33,12 @@ def _check_arity(name: str, block: Module, tensors: int) -> None:
 
 
 def _declare(
-    traced: TracedModel, model: Module, init_std: float, adapters: Mapping[str, Adapter]
+    traced: TracedModel, model: Module, init_std: float, adaptation: Adaptation, teacher: Module
 ) -> dict[object, int]:
-    """Adds the parameters, and gives their ids. Beside adapters, the model's own are frozen."""
+    """Adds the parameters, and gives their ids."""
     ids: dict[object, int] = {}
 
-    def add(name: str, each: Parameter, is_adapter: bool) -> None:
+    def add(name: str, each: Parameter, *, is_adapter: bool, frozen: bool, saved: Saved) -> None:
         if each in ids:
             return
         ids[each] = len(ids)
@@ -41,21 +46,22 @@ def _declare(
         draws = each._init
         if not isinstance(draws, Draws):
             draws = Draws(Distribution.normal, each._mean, 1 if is_adapter else init_std)
-        frozen = bool(adapters) and not is_adapter
-        heads, experts = each._heads or 0, each._experts or 0
-        traced.declare(
-            name,
-            each.shape,
-            *(axis, heads, draws.mean, each._init_scale * draws.deviation),
-            *(frozen, is_adapter, experts, draws.distribution.value),
+        properties = (
+            *(axis, each._heads or 0, draws.mean, each._init_scale * draws.deviation),
+            *(frozen, is_adapter, each._experts or 0, draws.distribution.value),
             *(each._is_stacked_bias, each._lr_scale),
         )
+        traced.declare(name, each.shape, saved, properties)
 
+    for name, parameter in teacher.parameters().items():
+        add(TEACHER + name, parameter, is_adapter=False, frozen=True, saved=Saved.never)
     for name, parameter in model.parameters().items():
-        add(name, parameter, False)
-    for layer, adapter in adapters.items():
+        frozen = adaptation.freezes(parameter)
+        saved = Saved.by_name if frozen and adaptation.names_base else Saved.whole
+        add(name, parameter, is_adapter=False, frozen=frozen, saved=saved)
+    for layer, adapter in adaptation.adapters.items():
         for end, parameter in adapter.parameters().items():
-            add(f"{layer}.{end}", parameter, True)
+            add(f"{layer}.{end}", parameter, is_adapter=True, frozen=False, saved=Saved.whole)
     return ids
 
 
@@ -73,19 +79,28 @@ def _start(
     root: Module,
     seq_len: int,
     init_std: float,
-    adapters: Mapping[str, Adapter],
+    adaptation: Adaptation,
+    objective: Objective,
     runs: bool,
     balancing: RouterSettings,
     tensor_axis: TensorAxis,
 ) -> Recorder:
-    traced = TracedModel()
-    ids = _declare(traced, root, init_std, adapters)
-    by_weight: dict[object, Callable[..., Tensor]] = {x.weight: x for x in adapters.values()}
+    traced, teacher = TracedModel(), objective.teacher
+    ids = _declare(traced, root, init_std, adaptation, teacher.model if teacher else Module())
+    adapters = adaptation.adapters.values()
+    by_weight: dict[object, Callable[..., Tensor]] = {each.weight: each for each in adapters}
     balancers = named(root, LoadBalancer)
     balancing.require_effect([each._has_bias for each in balancers.values()])
     routers = _declare_routers(traced, balancers, balancing.bias_rate)
     names = {id(module): name for name, module in named(root, Module).items()}
-    return Recorder(seq_len, ids, traced, by_weight, runs, routers, balancing, names, tensor_axis)
+    made = Recorder(seq_len, ids, traced, by_weight, runs, routers, balancing, names, tensor_axis)
+    for name, each in named(teacher.model, LoadBalancer).items() if teacher else ():
+        assert teacher is not None
+        made.fixed_biases[each] = teacher.router_biases.get(name, np.zeros(each._experts, "f"))
+    return made
+
+
+_Tensors = Sequence[Tensor]
 
 
 def _trace_block(
@@ -93,12 +108,18 @@ def _trace_block(
     name: str,
     block: Callable[..., object],
     widths: Sequence[int],
-    loss: Callable[[Tensor], Tensor] | None = None,
-) -> None:
-    """`widths` are those of its inputs. Without any, it takes the tokens."""
+    carried: Sequence[int] = (),
+    finish: Callable[[_Tensors, _Tensors], _Tensors] = lambda own, others: [*own, *others],
+) -> list[int]:
+    """`widths` are those of its inputs, and the result those of its outputs.
+
+    Without any, it takes the tokens. A teacher's results are `carried` past it, after its own.
+    """
     with recorder.block(name) as graph, faults_in_one_line(name):
-        inputs = [graph.input(i, _core.TOKENS, width) for i, width in enumerate(widths)]
-        result = block(*map(Tensor, inputs or [graph.tokens()]))
+        inputs = [
+            Tensor(graph.input(i, _core.TOKENS, n)) for i, n in enumerate([*widths, *carried])
+        ]
+        result = block(*(inputs[: len(widths)] or [Tensor(graph.tokens())]))
         outputs = result if isinstance(result, tuple) else (result,)
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise _core.Refusal(f"{name} has to return a tensor or a tuple of tensors")
@@ -106,10 +127,28 @@ def _trace_block(
             raise _core.Refusal(
                 f"the block '{name}' returns [routed rows]; pass them through nn.combine first"
             )
-        graph.outputs = [output._value() for output in outputs]
-        if loss is not None:
-            recorder.model.has_own_loss = True
-            add_term("", loss(outputs[0]), is_loss=True)
+        others = [detach(each) for each in inputs[len(widths) :]]
+        graph.outputs = [output._value() for output in finish(outputs, others)]
+        return [output.features for output in outputs]
+
+
+def _finish_head(
+    recorder: Recorder, model: Model, objective: Objective, outputs: _Tensors, carried: _Tensors
+) -> _Tensors:
+    logits, *others = outputs
+    if objective.output is not None:
+        return [objective.output(logits), *others]
+    if (loss := objective.loss or getattr(model, "loss", None)) is not None:
+        taught = [objective.teacher.model.head(*carried)] if objective.teacher else []
+        recorder.model.has_own_loss = True
+        recorder.validates_metrics = objective.loss is not None
+        recorder.validates_loss = objective.validates_loss
+        add_term("", loss(logits, *taught), is_loss=True)
+    return outputs
+
+
+def _body_of(model: Model) -> dict[str, Module]:
+    return {"embed": model.embed} | {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
 
 
 def trace_module(
@@ -117,24 +156,13 @@ def trace_module(
 ) -> TracedModel:
     """A module or a function by itself, as a model of one block."""
     root = module if isinstance(module, Module) else Module()
-    recorder = _start(root, seq_len, init_std, {}, True, RouterSettings(), TensorAxis())
+    plain = Adaptation(), Objective(), True, RouterSettings(), TensorAxis()
+    recorder = _start(root, seq_len, init_std, *plain)
     _trace_block(recorder, getattr(module, "__name__", type(module).__name__), module, widths)
     return recorder.model
 
 
-def trace(
-    model: Model,
-    seq_len: int,
-    init_std: float,
-    adapt: Callable[[Model], Mapping[str, Adapter]],
-    runs: bool = True,
-    balancing: RouterSettings = RouterSettings(),  # noqa: B008
-    tensor_axis: TensorAxis = TensorAxis(),  # noqa: B008
-) -> TracedModel:
-    """Runs each block's forward once, to record its graph. `adapt` gives adapters, by layer.
-
-    A model that never `runs` can be planned, and its constants have only their shapes.
-    """
+def check_model(model: Model) -> None:
     for part in ("embed", "blocks", "head"):
         if not isinstance(model, Model) or not hasattr(model, part):
             raise _core.Refusal(f"{type(model).__name__} has to be an nn.Model that sets {part}")
@@ -145,14 +173,36 @@ def trace(
         )
     if len(model.blocks) > (most := _core.SHAPE_LIMITS["layers"]):
         raise _core.Refusal(f"the model has {len(model.blocks)} blocks, but the most is {most}")
-    recorder = _start(model, seq_len, init_std, adapt(model), runs, balancing, tensor_axis)
-    layers = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
+
+
+def trace(
+    model: Model,
+    seq_len: int,
+    init_std: float = 0,
+    *,
+    adaptation: Adaptation = Adaptation(),  # noqa: B008
+    objective: Objective = Objective(),  # noqa: B008
+    runs: bool = True,
+    balancing: RouterSettings = RouterSettings(),  # noqa: B008
+    tensor_axis: TensorAxis = TensorAxis(),  # noqa: B008
+) -> TracedModel:
+    """Runs each block's forward once, to record its graph.
+
+    A model that never `runs` can be planned, and its constants have only their shapes.
+    """
+    check_model(model)
+    recorder = _start(model, seq_len, init_std, adaptation, objective, runs, balancing, tensor_axis)
+    carried: list[int] = []
+    for name, block in _body_of(objective.teacher.model).items() if objective.teacher else ():
+        carried = _trace_block(recorder, TEACHER + name, block, carried)
+        recorder.model.teacher_blocks += 1
     widths: list[int] = []
-    for name, block in {"embed": model.embed, **layers, "head": model.head}.items():
+    for name, block in _body_of(model).items():
         _check_arity(name, block, len(widths) or 1)
-        loss = getattr(model, "loss", None) if name == "head" else None
-        _trace_block(recorder, name, block, widths, loss)
-        widths = [width for _, width in recorder.model.blocks[-1].outputs]
+        widths = _trace_block(recorder, name, block, widths, carried)
+    _check_arity("head", model.head, len(widths))
+    finish = partial(_finish_head, recorder, model, objective)
+    _trace_block(recorder, "head", model.head, widths, carried, finish)
     for name, each in named(model, LoadBalancer).items():
         if each not in recorder.called_balancers:
             raise _core.Refusal(f"{name} is never called, so it would balance nothing; remove it")

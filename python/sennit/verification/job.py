@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ Settings = dict[str, object]
 
 # A derived run reads, writes and reports to none of the job's own places.
 _DETACHED: Settings = dict.fromkeys(
-    ("data", "checkpoint", "log", "debug.trace_steps", "train.batch_schedule")
+    ("data", "checkpoint", "log", "debug.trace_steps", "train.batch_schedule", "lora.adapter")
 )
 # In the copy each token takes every expert, so its experts are one group.
 _SMALL_ARGS = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 128}
@@ -71,7 +71,11 @@ class Job:
         args = self.model.args
         if args.get("mlp_only_layers") or args.get("decoder_sparse_step", 1) != 1:
             return True
-        patterns = [*self.config["model.freeze"], *(self.config["lora.targets"] or [])]
+        lora = self.model.lora
+        patterns = [
+            *self.config["model.freeze"],
+            *(lora.targets + lora.modules_to_save if lora else []),
+        ]
         patterns += [group["match"] for group in self.config["optimizer.groups"]]
         return any(re.search(r"[\d?]", pattern) for pattern in patterns)
 
@@ -89,6 +93,8 @@ class Job:
         settings |= {"model.family": literal(self.model.family or "")}
         settings |= {f"model.{k}": v for k, v in keys_of(shape).items() if k not in lacks}
         settings |= {"model.args": self.args_for(shape)}
+        if self.model.lora is not None:  # An adapter's folder may have given these.
+            settings |= {f"lora.{k}": v for k, v in asdict(self.model.lora).items() if k != "base"}
         for change in changes:
             # A section that is reset has to come before the keys that are then set in it.
             settings = {k: v for k, v in settings.items() if k not in change} | dict(change)

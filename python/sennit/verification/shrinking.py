@@ -11,6 +11,7 @@ from sennit.config import literal
 from sennit.hf.settings import BY_LAYER
 from sennit.models.shape import Shape
 from sennit.verification.job import Job, Settings
+from sennit.verification.teacher import write_teacher
 
 # A model of up to this many parameters keeps its shape.
 _SMALL_MODEL = 2_000_000
@@ -132,7 +133,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 def settings_of(job: Job, sizes: Sizes, folder: Path) -> Settings:
     """Of the copy, whose data `write_data` has put in `folder`."""
-    is_chat = job.config["data.format"] == "chat"
+    is_chat = job.config["data.format"] != "tokens"
     return {
         "data.train": literal(folder / ("chats.jsonl" if is_chat else "tokens.npy")),
         "data.format": job.config["data.format"],
@@ -140,6 +141,7 @@ def settings_of(job: Job, sizes: Sizes, folder: Path) -> Settings:
         "data.tokenizer": "bytes",
         "data.cache": literal(folder / "cache") if is_chat else None,
         "data.seq_len": sizes.seq_len,
+        "distill.teacher": job.config["distill.teacher"] and literal(folder / "teacher"),
         "train.micro_batch": sizes.micro_batch,
         "train.global_batch": sizes.global_batch,
         "parallel.stage_layers": sizes.stage_layers,
@@ -153,16 +155,20 @@ def write_data(job: Job, sizes: Sizes, steps: int, folder: Path) -> None:
     """Random documents, several to a sequence. Random chats add padding and uncounted tokens."""
     random = np.random.default_rng(job.config["run.seed"])
     count = steps * sizes.global_batch * sizes.seq_len + 1
-    if job.config["data.format"] != "chat":
+    if job.config["distill.teacher"]:
+        write_teacher(folder / "teacher", sizes.shape.vocab, len(job.groups["tensor"]), random)
+    if job.config["data.format"] == "tokens":
         tokens = random.integers(sizes.shape.vocab, size=count, dtype=np.int32)
         tokens[random.random(count) < 3 / sizes.seq_len] = _END_TOKEN
         np.save(folder / "tokens.npy", tokens)
         return
 
+    answers = ["completion"] if job.config["data.format"] == "chat" else ["chosen", "rejected"]
+
     def text() -> str:
-        length = random.integers(max(1, sizes.seq_len // 3)) + 1
+        length = random.integers(max(1, sizes.seq_len // (len(answers) * 2 + 1))) + 1
         return random.integers(33, 127, length, np.uint8).tobytes().decode()
 
     with (folder / "chats.jsonl").open("w") as chats:
         for _ in range(3 * steps * sizes.global_batch):
-            print(json.dumps({"prompt": text(), "completion": text()}), file=chats)
+            print(json.dumps({name: text() for name in ("prompt", *answers)}), file=chats)

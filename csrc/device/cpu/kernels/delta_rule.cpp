@@ -157,6 +157,9 @@ class ForwardWork : public ChunkWork<T> {
 
   void run(int64_t sequence, int first_head) {
     this->clear_states();
+    for (int head = first_head; op_.first_state && head < first_head + op_.group; ++head) {
+      copy_tile(op_.head_in(op_.first_state, head), this->state_of(op_.chunk(0, head)));
+    }
     for (int64_t i = 0; i < op_.chunks; ++i) {
       const int64_t index = sequence * op_.chunks + i;
       this->read_keys(op_.chunk(index, first_head));
@@ -165,6 +168,9 @@ class ForwardWork : public ChunkWork<T> {
         invert();
         advance(op_.chunk(index, head));
       }
+    }
+    for (int head = first_head; op_.last_state && head < first_head + op_.group; ++head) {
+      copy_tile(this->state_of(op_.chunk(0, head)), op_.head_in(op_.last_state, head));
     }
   }
 

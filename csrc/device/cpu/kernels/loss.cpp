@@ -1,4 +1,4 @@
-// Cross-entropy over one slice of the vocabulary.
+// Cross-entropy over one slice of the vocabulary, and its sum over each document.
 #include <cmath>
 
 #undef HWY_TARGET_INCLUDE
@@ -94,7 +94,15 @@ Work cross_entropy_backward(Binding& call) {
   };
 }
 
+Work document_sum(Binding& call) {
+  const operands::DocumentSum op(call);
+  return [=](const Context& /*context*/) {
+    for (int64_t row = 0; row < op.x.rows; ++row) op.sum_from(row);
+  };
+}
+
 constexpr Kernel kKernels[] = {
+    {"document_sum", document_sum, document_sum},
     {"logsumexp", logsumexp<float>, logsumexp<BFloat16>},
     {"cross_entropy", cross_entropy<float>, cross_entropy<BFloat16>},
     {"cross_entropy_backward", cross_entropy_backward<float>, cross_entropy_backward<BFloat16>},

@@ -36,7 +36,15 @@ template <class T>
 __global__ void __launch_bounds__(kMmaThreads, 1) walk_forward(operands::DeltaRule<T> op) {
   auto& shared = shared_memory<StateMemory<T>>();
   const StateColumns own(op);
-  for (int row = 0; row < op.dim; row += kChunk) shared.set_state(row, {});
+#pragma unroll 1
+  for (int row = 0; row < op.dim; row += kChunk) {
+    Square first{};
+    if (op.first_state) {
+      shared.right.load(corner(op.head_in(op.first_state, own.head), row, own.col));
+      each_of(first, [&](float& x, int, int i, int j) { x = shared.right(i, j); });
+    }
+    shared.set_state(row, first);
+  }
 #pragma unroll 1
   for (int64_t i = 0; i < op.chunks; ++i) {
     const DeltaChunk at = op.chunk(own.first_chunk + i, own.head);
@@ -56,6 +64,12 @@ __global__ void __launch_bounds__(kMmaThreads, 1) walk_forward(operands::DeltaRu
     each_of(deltas, [&](float& x, int, int row, int) { x *= shared.after[row]; });
     shared.right.set(deltas);
     shared.write(shared.up_to[kChunk - 1], keys);
+  }
+#pragma unroll 1
+  for (int row = 0; op.last_state && row < op.dim; row += kChunk) {
+    Square last = shared.state(row);
+    shared.right.set(last);
+    shared.right.store(corner(op.head_in(op.last_state, own.head), row, own.col));
   }
 }
 

@@ -1,4 +1,4 @@
-// Cross-entropy over one slice of the vocabulary.
+// Cross-entropy over one slice of the vocabulary, and its sum over each document.
 #include "device/cuda/kernels/common.cuh"
 #include "device/operands/loss.h"
 
@@ -125,7 +125,13 @@ Work cross_entropy_backward(Binding& call) {
   });
 }
 
+Work document_sum(Binding& call) {
+  const operands::DocumentSum op(call);
+  return for_packs(Packs<1>(op.y), [=] __device__(Pack<1> at) { op.sum_from(at.row); });
+}
+
 constexpr Kernel kKernels[] = {
+    {"document_sum", document_sum, document_sum},
     {"logsumexp", logsumexp<float>, logsumexp<BFloat16>},
     {"cross_entropy", cross_entropy<float>, cross_entropy<BFloat16>},
     {"cross_entropy_backward", cross_entropy_backward<float>, cross_entropy_backward<BFloat16>},

@@ -15,7 +15,9 @@ class Sampling:
     top_p: float
 
     def draw(self, logits: NDArray[np.float32], dice: np.random.Generator) -> int:
-        likeliest = np.argsort(-logits, kind="stable")[: self.top_k]
+        floor = np.partition(logits, -min(self.top_k, len(logits)))[-min(self.top_k, len(logits))]
+        [contenders] = np.nonzero(logits >= floor)
+        likeliest = contenders[np.argsort(-logits[contenders], kind="stable")[: self.top_k]]
         if self.temperature > 0 and self.top_p < 1:
             below_best = logits[likeliest].astype(np.float64) - logits[likeliest[0]]
             mass = np.cumsum(np.exp(below_best / self.temperature))
@@ -23,3 +25,6 @@ class Sampling:
         # The largest of the logits plus Gumbel noise is a draw from their softmax.
         noise = self.temperature * dice.gumbel(size=len(likeliest))
         return int(likeliest[np.argmax(logits[likeliest] + noise)])
+
+
+GREEDY = Sampling(0, 1, 1)

@@ -1,0 +1,1 @@
+"""Running a model forward only: to score texts, and to check what it writes."""

@@ -1,0 +1,1 @@
+"""Ways to tune a trained model: LoRA, DPO and distillation."""
