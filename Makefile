@@ -17,7 +17,7 @@ CMAKE_ARGS ?=
 # The version of Python on the machine that `make gpu-check` will run on.
 GPU_PYTHON ?= 3.12
 GPU_CHECK_ARGS ?=
-# A Python with PyTorch: with transformers 5 and PEFT for test-interop, and DeepSpeed for bench.
+# A Python with PyTorch: with transformers 5, PEFT and lm-eval for test-interop, and DeepSpeed for bench.
 PEER_PYTHON ?= $(PYTHON)
 # Another with transformers 4.57, which test-interop also has generate from our exports.
 OLDER_PEER_PYTHON ?=
@@ -84,6 +84,7 @@ test: all configure-tests
 	$(BIN)/pytest
 
 test-interop: core
+	$(BIN)/pip install --quiet --disable-pip-version-check lm-eval
 	$(BIN)/pytest tests/interop -o pythonpath=tests/python -rsP --peer="$(PEER_PYTHON)" \
 	  --older-peer="$(OLDER_PEER_PYTHON)" --text="$(INTEROP_TEXT)"
 
@@ -91,6 +92,7 @@ bench: BENCH = $(BIN)/python benchmarks
 bench: core configure-tests
 	cmake --build build -j $(JOBS) --target bench_offload
 	$(BENCH)/versus_pytorch.py "$(PEER_PYTHON)"
+	$(if $(BENCH_TEXT),$(BENCH)/lora.py "$(PEER_PYTHON)" "$(BENCH_TEXT)")
 	$(BENCH)/step_profile.py
 	$(BENCH)/step_profile.py --precision bf16
 	$(BENCH)/expert_and_context.py

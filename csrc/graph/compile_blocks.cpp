@@ -130,9 +130,8 @@ CompiledBlock compile(const Model& model, const Signature& block, const BlockOpt
   auto [graph, placements] = shard(traced, block.weights, sharding, passed);
   if (training && options.qk_clip) record_peaks(graph, traced, *options.qk_clip);
   graph = fuse_rotaries(fuse_neighbours(fuse_matmuls(graph, block.fusion_keys, compiled.runs)));
-  if (model.cached_tokens > 0) {
-    expect(options.purpose == Purpose::sample && options.document_mask &&
-               options.micro_batch == 1 && own_length == options.seq_len,
+  if (model.cached_tokens > 0 && options.purpose == Purpose::sample) {
+    expect(options.document_mask && options.micro_batch == 1 && own_length == options.seq_len,
            "decoding takes one whole sequence at a time, with its positions");
     Shapes caches;
     graph = add_caches(graph, model.cached_tokens, caches);

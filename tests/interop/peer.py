@@ -49,6 +49,50 @@ def loss(folder, sequences, adapter=None, loader="AutoModelForCausalLM"):
     return total / len(sequences)
 
 
+def _load(folder, adapter=None, tokens=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if tokens is not None:
+        model.resize_token_embeddings(tokens)
+    if adapter is not None:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+def log_probs(folder, rows, adapter=None, tokens=None):
+    """Of each row's tokens but the first. With `tokens`, the embedding is resized first."""
+    model, results = _load(folder, adapter, tokens), []
+    with torch.no_grad():
+        for ids in map(torch.tensor, rows):
+            logits = model(ids[None]).logits[0, :-1].double()
+            results.append(logits.log_softmax(-1)[range(len(logits)), ids[1:]].tolist())
+    return results
+
+
+def greedy(folder, prompt, most):
+    """The new tokens."""
+    [ids] = _load(folder).generate(torch.tensor([prompt]), max_new_tokens=most, do_sample=False)
+    return ids[len(prompt) :].tolist()
+
+
+def adapt(folder, out, settings, adapter=None):
+    """Saves a new adapter of these settings, or the one given, after a change of all it trains."""
+    import peft
+
+    torch.manual_seed(0)
+    if adapter is None:
+        model = peft.get_peft_model(
+            _load(folder), peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+        )
+    else:
+        model = peft.PeftModel.from_pretrained(_load(folder), adapter, is_trainable=True)
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter.add_(0.01 * torch.randn_like(parameter))
+    model.save_pretrained(out)
+
+
 def encode(folder, text):
     return transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
 

@@ -10,8 +10,6 @@ import numpy as np
 import sennit
 from harness import on_ranks, tiny
 from sennit import Trainer, _core
-from sennit.blueprint import make_blueprint
-from sennit.models.families import find_family
 
 MASKED = {"data.train": "documents", "data.document_mask": True}
 MODELS = {
@@ -66,13 +64,10 @@ def train(settings, environment):
     """One rank's view of a run. A variable's value may hold `{rank}`."""
     variables = {name: value.format(rank=_core.rank()) for name, value in environment.items()}
     config = tiny(_SHORT, {"run.device": "cuda"}, settings)
-    model = make_blueprint(config, None).description
     with mock.patch.dict(os.environ, variables), Trainer(config) as trainer:
         steps = [(step.loss, step.grad_norm) for step in trainer]
         tensors = {"losses": [loss for loss, _ in steps], "norms": [norm for _, norm in steps]}
-        built = find_family(model.family).build(model.shape, model.args)
-        factors = [f"{layer}.lora_{half}" for layer in model.adapters(built) for half in "ab"]
-        for name in factors or built.parameters():
+        for name in _core.trained_parameters(config._core, trainer._model):
             tensors[name] = trainer.parameter(name).tolist()
             tensors[f"gradient of {name}"] = trainer.gradient(name).tolist()
         return {"summary": trainer.summary, "tensors": tensors}

@@ -138,7 +138,12 @@ def assert_matches(ours, theirs, tolerance=1e-5):
         for key, value in result.items():
             expected = theirs.results[step][key]
             if isinstance(expected, float):
-                assert abs(value - expected) <= tolerance * expected, (step, key, value, expected)
+                assert abs(value - expected) <= tolerance * abs(expected), (
+                    step,
+                    key,
+                    value,
+                    expected,
+                )
             else:
                 assert value == expected, (step, key, value, expected)
     watched = [key for key in ours.tensors if key[1] == "gradient"]

@@ -6,10 +6,10 @@ import re
 import textwrap
 from pathlib import Path
 
-from sennit import Trainer, nn
+from sennit import Scorer, Scores, Trainer, nn
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
-HEAD = """# Reference of `sennit.nn` and `Trainer`
+HEAD = """# Reference of `sennit.nn`, `Trainer` and `Scorer`
 
 <!-- Generated from the docstrings by `make reference`. -->
 
@@ -73,7 +73,9 @@ def current_page():
             for name in [n for n, thing in left.items() if thing.__module__.endswith(f".{file}")]:
                 parts += entries_of(name, left.pop(name))
     assert not left, f"{', '.join(left)} belong to no section"
-    return "\n".join([*parts, "## Trainer\n", *entries_of("sennit.Trainer", Trainer)])
+    parts += ["## Trainer\n", *entries_of("sennit.Trainer", Trainer)]
+    parts += ["## Scorer\n", *entries_of("sennit.Scorer", Scorer), entry("sennit.Scores", Scores)]
+    return "\n".join(parts)
 
 
 def test_the_reference_is_current():

@@ -10,7 +10,6 @@ from sennit import _core, nn
 from sennit._core import Checkpoint, Refusal
 from sennit.blueprint import Blueprint, make_blueprint
 from sennit.config import literal, load_config
-from sennit.data.chat_prompt import encode_chat_prompt, has_template
 from sennit.data.tokenizer import Tokenizer
 from sennit.description import Description
 from sennit.files import read_json
@@ -83,9 +82,13 @@ class FrozenModel:
 
     @property
     def is_chat(self) -> bool:
+        from sennit.data.chat_prompt import has_template
+
         return self.was_on_chats and self.tokenizer is not None and has_template(self.tokenizer)
 
     def encode_prompt(self, tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
+        from sennit.data.chat_prompt import encode_chat_prompt
+
         if chat:
             return encode_chat_prompt(tokenizer, prompt)
         if not (ids := tokenizer.encode(prompt) or self.stop_tokens()[:1]):

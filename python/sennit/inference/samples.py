@@ -24,7 +24,7 @@ class Samples:
         )
         self._stops = together(lambda: model.stop_tokens(chat))
         settings = settings_of(config, DEVICE_KEYS)
-        if settings["run.precision"] == "fp8":  # a few rows would not fill its blocks
+        if config["run.precision"] == "fp8":  # a few rows would not fill its blocks
             settings |= {"run.precision": "bf16", "run.fp8_scaling": None}
         self._decoder = Decoder(
             model, max(map(len, self._prompts.values())) + _NEW_TOKENS, settings

@@ -89,7 +89,8 @@ def _choose_subject(job: Job, copy: Sizes, limits: _Limits, memory: int) -> tupl
 
     def step_of(sizes: Sizes) -> Config:
         batch = {"train.global_batch": sizes.micro_batch, "train.micro_batch": sizes.micro_batch}
-        return job.derive(sizes.shape, ONE_RANK, batch, {"data.seq_len": sizes.seq_len})
+        data = {"data.seq_len": sizes.seq_len, "dpo": None, "distill": None}
+        return job.derive(sizes.shape, ONE_RANK, batch, data)
 
     # Patterns, and a user's own code, may count on layers that would be missing.
     if job.names_layers or (job.model.args and not job.is_built_in):

@@ -1,5 +1,6 @@
 // The short convolution and the gated delta rule, against their token-by-token definitions.
 #include <cmath>
+#include <utility>
 
 #include "catch.h"
 #include "core/arithmetic.h"
@@ -151,6 +152,59 @@ void check_delta_rule(const DeltaCase& c) {
   }
   out.push_back(t.opaque(states));
   t.call("delta_rule_backward", in, out, a).check();
+}
+
+void check_delta_rule_in_two_parts(const DeltaCase& c, int cut) {
+  INFO(name_of(c.dtype) << " cut at " << cut);
+  const Recurrence r(c);
+  const double tolerance = c.dtype == f32 ? 1e-5 : 5 * 0x1p-8;
+  Trial t;
+  Operand state = t.input(constant({c.dtype, c.dim, r.v.cols}, 0));
+  for (const auto& [first, length] : {std::pair(0, cut), {cut, c.length - cut}}) {
+    const auto part = [first = first, length = length](const Values& all) {
+      return tabulate({all.dtype, length, all.cols},
+                      [&](auto i, auto j) { return all(first + i, j); });
+    };
+    const Operand last = t.opaque({c.dtype, c.dim, r.v.cols});
+    t.call("delta_rule",
+           {t.input(part(r.q)), t.input(part(r.k)), t.input(part(r.v)), t.input(part(r.log_decay)),
+            t.input(part(r.beta)), std::exchange(state, last)},
+           {t.output(part(r.o), tolerance),
+            t.opaque({c.dtype, ceil_div(length, kDeltaChunk) * c.dim, r.v.cols}),
+            t.opaque(part(r.v)), t.opaque({c.dtype, length, int64_t{c.heads} * kDeltaChunk}), last},
+           {{"seq_len", length}, {"head_dim", c.dim}, {"scale", Recurrence::kScale}});
+  }
+  t.check();
+}
+
+TEST_CASE("the delta rule goes on from the state in which it stopped") {
+  for (const DType dtype : {f32, bf16}) {
+    check_delta_rule_in_two_parts({dtype, 1, 11, 1, 2, 13, 9}, 8);
+    check_delta_rule_in_two_parts({dtype, 1, 80, 1, 1, 72, 80}, 70);
+  }
+}
+
+TEST_CASE("each token gets the sum over its document, or its sequence") {
+  constexpr int kLength = 150, kDocument = 41;
+  const Values x = noise({f32, int64_t{2} * kLength, 1});
+  const Values positions = tabulate(x, [](auto r, auto) { return (r % kLength + 3) % kDocument; });
+  const auto sums_by = [&](auto document) {
+    return tabulate(x, [&](int64_t row, auto) {
+      double sum = 0;
+      for (int64_t r = 0; r < x.rows; ++r) sum += document(r) == document(row) ? x(r, 0) : 0;
+      return sum;
+    });
+  };
+  const auto sequence = [](int64_t r) { return r / kLength; };
+  const auto document = [](int64_t r) {
+    return std::pair(r / kLength, (r % kLength + 3) / kDocument);
+  };
+  Trial t;
+  const Operand in = t.input(x);
+  t.call("document_sum", {in, t.input(positions)}, {t.output(sums_by(document))},
+         {{"seq_len", kLength}})
+      .call("document_sum", {in, {}}, {t.output(sums_by(sequence))}, {{"seq_len", kLength}})
+      .check();
 }
 
 TEST_CASE("the chunked delta rule is the recurrence") {
