@@ -14,9 +14,9 @@ data:
 dpo:
   beta: 0.1
 train:
-  steps: 12
+  steps: 16
   global_batch: 4
-  eval_every: 6
+  eval_every: 8
 optimizer:
   lr: 3e-4
   warmup_steps: 2

@@ -18,6 +18,7 @@ from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.cli.allocation import Allocation
 from sennit.config import Config, read_config
+from sennit.data.additions import is_template_file
 from sennit.data.sources import tokenize
 from sennit.files import read_bytes
 from sennit.hf.folder import find_folder
@@ -107,9 +108,12 @@ def _freeze(config: Config, folder: Path) -> tuple[dict[str, bytes], list[str]]:
     """Copies of the files that define the run, and the overrides that point to them."""
     files: dict[str, bytes] = {}
     pins: dict[str, str] = {}
-    for key in ("model.pretrained", "model.config"):
+    for key in ("model.pretrained", "model.config", "lora.adapter", "distill.teacher"):
         if config[key]:  # one revision, whatever the hub has later
-            pins[key] = str(find_folder(config[key], key, key == "model.pretrained").absolute())
+            pins[key] = str(find_folder(config[key], key, key != "model.config").absolute())
+    if is_template_file(template := config["data.chat_template"] or ""):
+        files["chat_template.jinja"] = read_bytes(Path(template))
+        pins["data.chat_template"] = str(folder / "chat_template.jinja")
     if (family := config["model.family"]) and family not in FAMILIES:
         file, _, class_name = family.rpartition(":")
         source = Path(file).absolute()

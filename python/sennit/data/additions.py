@@ -36,7 +36,7 @@ def _templates_in(source: str) -> dict[str, str]:
 
     if _is_template(source):
         return {"default": source}
-    if Path(source).is_file() and not source.endswith(".json"):
+    if is_template_file(source):
         try:
             text = read_bytes(Path(source), _MOST_TEMPLATE_BYTES).decode("utf-8-sig")
         except UnicodeDecodeError as error:
@@ -53,6 +53,10 @@ def _templates_in(source: str) -> dict[str, str]:
     if not templates:
         raise Refusal(f"data.chat_template: the tokenizer {source} has no chat template")
     return templates
+
+
+def is_template_file(source: str) -> bool:
+    return not _is_template(source) and Path(source).is_file() and not source.endswith(".json")
 
 
 def _is_template(text: str) -> bool:

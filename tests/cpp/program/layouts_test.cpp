@@ -298,10 +298,11 @@ bool owns_each_element_once(Compiled& compiled) {
     for (const GroupState& state :
          compiler.state(compiled.layout.mesh.index(rank, MeshAxis::pipeline)).groups) {
       const Range* owned = state.owned.data();
-      for (const auto& [parameter, placement, box, elements] :
-           compiler.groups.all[state.group].members) {
+      for (const Member& member : compiler.groups.all[state.group].members) {
+        const int parameter = member.parameter;
+        const Box box = member.box;
         for (std::int64_t row = 0; row < box.rows.size(); ++row) {
-          const std::int64_t first = elements.begin + row * box.cols.size();
+          const std::int64_t first = member.elements.begin + row * box.cols.size();
           const Range part = intersect(*owned, {first, first + box.cols.size()});
           const std::int64_t shift =
               (box.rows.begin + row) * parameters[parameter].shape().cols + box.cols.begin - first;
