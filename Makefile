@@ -101,6 +101,9 @@ bench: core configure-tests
 	$(if $(BENCH_TEXT),$(BENCH)/muon.py race "$(BENCH_TEXT)")
 	$(BENCH)/scaling.py
 	$(BENCH)/slow_link.py
+	$(BENCH)/islands.py failures
+	$(BENCH)/islands.py useful
+	$(if $(BENCH_TEXT),$(BENCH)/islands.py text "$(BENCH_TEXT)")
 	$(BENCH)/checkpoints.py "$(PEER_PYTHON)"
 	$(BENCH)/save_cpu.py
 	$(BENCH)/start_save_resume.py

@@ -23,7 +23,7 @@ sennit_library(storage USES core
   LINKS nlohmann_json::nlohmann_json xxHash::xxhash liburing::uring Threads::Threads)
 sennit_library(data USES storage)
 sennit_library(checkpoint USES storage comm LINKS nlohmann_json::nlohmann_json Threads::Threads)
-sennit_library(runtime ALSO backend execution saving supervision reporting training
+sennit_library(runtime ALSO backend execution saving supervision reporting islands training
   USES planner data checkpoint
   LINKS nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 

@@ -27,6 +27,7 @@ class SennitLM(LM):
         settings = {key: value for key, value in others.items() if "." in key}
         self.scorer = sennit.Scorer(source, settings, model=model)
         self.longest = self.scorer.max_positions or 2048
+        self.start = self.scorer.eos_id if self.scorer.bos_id is None else self.scorer.bos_id
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         return self._score([self._encode_pair(*request.args) for request in requests])
@@ -35,7 +36,7 @@ class SennitLM(LM):
         totals = []
         for request in requests:
             tokens = self.scorer.encode(request.args[0])
-            windows = get_rolling_token_windows(tokens, self.scorer.eos_id, self.longest, 1)
+            windows = get_rolling_token_windows(tokens, self.start, self.longest, 1)
             scores = self._score(list(map(make_disjoint_window, windows)))
             totals.append(sum(log_prob for log_prob, _ in scores))
         return totals
@@ -46,7 +47,7 @@ class SennitLM(LM):
     def _encode_pair(self, context: str, continuation: str) -> tuple[Tokens, Tokens]:
         """As the harness does for its own models: spaces go with the continuation."""
         if not context:
-            return [self.scorer.eos_id], self.scorer.encode(continuation)
+            return [self.start], self.scorer.encode(continuation)
         start = self.scorer.encode(context.rstrip())
         return start, self.scorer.encode(context + continuation)[len(start) :]
 

@@ -10,7 +10,10 @@ namespace py = pybind11;
 namespace sennit::bindings {
 
 void bind_config(py::module_& module) {
-  py::class_<Config>(module, "Config").def("to_yaml", &to_yaml).def("to_json", &to_json);
+  py::class_<Config>(module, "Config")
+      .def("to_yaml", &to_yaml)
+      .def("to_json", &to_json)
+      .def("job_dir", &Config::job_dir);
   module.def("load_config", &load_config, py::arg("path"), py::arg("overrides"));
   module.def("config_reference", &config_reference);
   module.attr("SHAPE_LIMITS") = py::dict(py::cast(limits::kShape));

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "core/arithmetic.h"
 #include "core/text.h"
 #include "device/cpu/host.h"
 #include "planner/alternatives.h"
@@ -11,6 +12,8 @@
 #include "program/usage.h"
 #include "runtime/backend/calibration.h"
 #include "runtime/backend/cuda_loader.h"
+#include "runtime/islands/change.h"
+#include "storage/boxes.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -96,10 +99,24 @@ void bind_plans(py::module_& module) {
                const Target target = on_cpus ? cpu_target(config.run) : cuda_target(config.run);
                resolve_layout(frozen(model, config), config, ranks, target, table);
              });
-  py::class_<Cluster>(module, "Cluster").def(py::init(&parse_cluster));
+  py::class_<Cluster>(module, "Cluster")
+      .def(py::init(&parse_cluster))
+      .def("storage_bandwidth", [](const Cluster& cluster, int ranks) {
+        const std::optional<Link>& link = cluster.links.storage;
+        return link ? link->bandwidth * ceil_div(ranks, cluster.ranks_a_node(ranks)) : 0;
+      });
   py::class_<Planner>(module, "Planner")
       .def(py::init<const Config&, const Model&, int, const std::string&, const Cluster&>())
       .def_property_readonly("parameters", [](Planner& p) { return p.model.parameter_count(); })
+      .def("change_bytes",
+           [](Planner& p) {
+             std::int64_t bytes = 0;
+             for (const Parameter& parameter : p.model.parameters) {
+               if (parameter.frozen) continue;
+               bytes += encoded_bytes(whole_box(parameter.dims), p.job.config.islands.compress);
+             }
+             return bytes;
+           })
       .def("predict",
            [](Planner& p, bool with_trace) {
              Prediction prediction = predict(p.job, p.cluster, with_trace);

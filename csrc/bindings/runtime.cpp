@@ -152,6 +152,10 @@ void bind_trainer(py::module_& module) {
       .def_readonly("tokens_per_second", &StepResult::tokens_per_second)
       .def_readonly("flops_per_second", &StepResult::flops_per_second)
       .def_readonly("mfu", &StepResult::mfu)
+      .def_property_readonly("round_members",
+                             [](const StepResult& it) {
+                               return it.round ? std::optional(it.round->members) : std::nullopt;
+                             })
       .def_readonly("initial_validation_loss", &StepResult::initial_validation_loss)
       .def_readonly("validation_metrics", &StepResult::validation_metrics)
       .def_readonly("checkpoint_stall_seconds", &StepResult::checkpoint_stall_seconds)

@@ -242,6 +242,21 @@ struct DebugConfig {
   std::optional<std::int64_t> shuffle_order;
 };
 
+enum class Compression : std::uint8_t { none, int8 };
+
+struct IslandsConfig {
+  int count = 1;
+  std::optional<int> index;
+  std::int64_t every = 100, delay = 0;
+  double outer_lr = 0.7, outer_momentum = 0.9;
+  Compression compress = Compression::none;
+  double wait = 600;  ///< seconds
+  std::optional<int> min_count;
+  std::optional<std::string> replay;
+
+  int least_members() const { return min_count.value_or(count / 2 + 1); }
+};
+
 struct Config {
   RunConfig run;
   ModelConfig model;
@@ -253,10 +268,16 @@ struct Config {
   TrainConfig train;
   OptimizerConfig optimizer;
   ParallelConfig parallel;
+  IslandsConfig islands;
   OffloadConfig offload;
   CheckpointConfig checkpoint;
   LogConfig log;
   DebugConfig debug;
+
+  /// Where this job keeps its checkpoints and metrics: `run.dir`, or an island's own within that.
+  std::string job_dir() const {
+    return islands.index ? run.dir + "/island-" + std::to_string(*islands.index) : run.dir;
+  }
 };
 
 }  // namespace sennit

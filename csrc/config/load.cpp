@@ -41,6 +41,7 @@ class ConfigReader {
     check_rules();
     check_offload_rules();
     check_checkpoint_rules();
+    check_island_rules();
     return config_;
   }
 
@@ -242,6 +243,32 @@ class ConfigReader {
       broken({"offload.early_share", "offload.device_share"},
              "offload.early_share is a share of the host's updates, and offload.device_share=1 "
              "leaves it none");
+    }
+  }
+
+  void check_island_rules() {
+    const IslandsConfig& islands = config_.islands;
+    if (islands.count == 1) {
+      for (const SchemaKey& key : schema()) {
+        if (!key.name.starts_with("islands.") || is_default(key)) continue;
+        broken({key.name, "islands.count"}, key.name + " needs an islands.count above 1");
+      }
+      return;
+    }
+    const auto require_below = [&](const char* name, std::int64_t value, const char* other,
+                                   std::int64_t limit) {
+      if (value < limit) return;
+      broken({name, other},
+             fmt::format("{} is {}, but must be below {}, which is {}", name, value, other, limit));
+    };
+    require_below("islands.index", islands.index.value_or(0), "islands.count", islands.count);
+    require_below("islands.delay", islands.delay, "islands.every", islands.every);
+    if (islands.min_count > islands.count) {
+      broken({"islands.min_count", "islands.count"},
+             "islands.min_count is above islands.count, so no round could end");
+    }
+    if (islands.replay == config_.run.dir) {
+      broken({"islands.replay"}, "islands.replay is run.dir itself; replay into a new run.dir");
     }
   }
 

@@ -300,6 +300,29 @@ std::vector<Field<ParallelConfig>> parallel_keys() {
   };
 }
 
+std::vector<Field<IslandsConfig>> islands_keys() {
+  using C = IslandsConfig;
+  constexpr std::int64_t kMost = 1024;
+  return {
+      key("count", &C::count, up_to(kMost),
+          "Replicas that are jobs of their own, and meet in `run.dir` (DiLoCo). It changes the "
+          "numbers."),
+      key("index", &C::index, Optional{Integer{0, kMost - 1}},
+          "This job's. Without it, `sennit train` and `sennit submit` start all the islands."),
+      key("every", &C::every, kCount, "Steps in a round."),
+      key("outer_lr", &C::outer_lr, kPositive, "Of the step that the shared weights take."),
+      key("outer_momentum", &C::outer_momentum, kBelowOne, "Nesterov's, in that step."),
+      key("compress", &C::compress, Choice{{"none", "int8"}}, "How a change is sent."),
+      key("delay", &C::delay, kCountOrZero, "Steps that train on beside each exchange."),
+      key("wait", &C::wait, Duration{},
+          "For the others, once `min_count` islands have finished a round."),
+      key("min_count", &C::min_count, Optional{up_to(kMost)},
+          "No round ends with fewer members. A majority unless set."),
+      key("replay", &C::replay, Optional{Path{"a run directory"}},
+          "Each round gets the members that it had in that run, and so the same bits."),
+  };
+}
+
 std::vector<Field<OffloadConfig>> offload_keys() {
   using C = OffloadConfig;
   const Choice tier{{"none", "cpu", "nvme"}};
@@ -387,6 +410,7 @@ const std::vector<SchemaKey>& schema() {
     add_section(keys, "train", &Config::train, train_keys());
     add_section(keys, "optimizer", &Config::optimizer, optimizer_keys());
     add_section(keys, "parallel", &Config::parallel, parallel_keys());
+    add_section(keys, "islands", &Config::islands, islands_keys());
     add_section(keys, "offload", &Config::offload, offload_keys());
     add_section(keys, "checkpoint", &Config::checkpoint, checkpoint_keys());
     add_section(keys, "log", &Config::log, log_keys());

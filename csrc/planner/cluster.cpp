@@ -62,6 +62,7 @@ Record<Cluster> cluster_keys() {
       key("host", &Links::host, link.type),
       key("node", &Links::node, link),
       key("network", &Links::network, link),
+      key("storage", &Links::storage, link),
   }};
   const Record<Drives> drives{{
                                   key("capacity", &Drives::capacity, Size{}),

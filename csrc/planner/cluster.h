@@ -62,6 +62,7 @@ struct Links {
   Link host;                    ///< each rank's, between its device and the host's memory
   std::optional<Link> node;     ///< each rank's, to the others of its node
   std::optional<Link> network;  ///< each node's, which its ranks share
+  std::optional<Link> storage;  ///< each node's, to the file system in which islands meet
 };
 
 /// Each node's, which its ranks share.

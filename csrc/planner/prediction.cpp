@@ -79,7 +79,7 @@ class Outlines {
  private:
   Outline outline(const Compiler& compiler, int rank) const {
     Program program = compiler.outline(rank);
-    const Demand demand = demand_of(compiler, program, config_.checkpoint);
+    const Demand demand = demand_of(compiler, program, config_);
     return {std::move(program), demand};
   }
 

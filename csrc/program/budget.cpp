@@ -40,7 +40,7 @@ std::optional<Layout> spill_gradients(const Compiler& compiler, int pipeline_ran
     const int middle = layout.tiers.first_spilled = (kept + too_many) / 2;
     const Compiler trial(compiler.model, layout, compiler.optimizer, compiler.purpose,
                          compiler.rank_at(pipeline_rank));
-    const Demand tried = demand_of(trial, trial.outline(pipeline_rank), config.checkpoint);
+    const Demand tried = demand_of(trial, trial.outline(pipeline_rank), config);
     (overflows_host(tried) ? too_many : kept) = middle;
   }
   layout.tiers.first_spilled = kept;

@@ -21,7 +21,7 @@ std::int64_t instruction_bytes(const Compiler& compiler, std::int64_t steps) {
 }  // namespace
 
 TierBytes Demand::beside_arenas() const {
-  return {checked_add(nccl, workspaces), checked_add(program, checkpoints), 0};
+  return {checked_add(nccl, workspaces), checked_add(program, checkpoints + anchor), 0};
 }
 
 TierBytes Demand::total() const {
@@ -30,13 +30,18 @@ TierBytes Demand::total() const {
   return bytes;
 }
 
-Demand demand_of(const State& state, const Groups& groups, const CheckpointConfig& checkpoint) {
+Demand demand_of(const State& state, const Groups& groups, const Config& config) {
   Demand demand;
   for (const Buffer& buffer : state.buffers) {
     std::int64_t& sum = demand.arenas[static_cast<int>(buffer.tier)];
     sum = checked_add(sum, buffer.bytes);
   }
-  if (!checkpoint.memory) return demand;
+  // The shared weights, their momentum, and a change.
+  for (const GroupState& group : state.groups) {
+    if (config.islands.count == 1 || !group.gradients) continue;
+    demand.anchor += 3 * size_of(DType::f32) * group.portion.size();
+  }
+  if (!config.checkpoint.memory) return demand;
   // Shared memory holds the last step while the next is written.
   for (const Segment& segment : state.saved(groups)) {
     demand.checkpoints += 2 * size_of(DType::f32) * segment.elements().size();
@@ -66,11 +71,10 @@ std::int64_t least_program_bytes(const Compiler& compiler, int pipeline_rank) {
   return bytes;
 }
 
-Demand demand_of(const Compiler& compiler, const Program& outline,
-                 const CheckpointConfig& checkpoint) {
+Demand demand_of(const Compiler& compiler, const Program& outline, const Config& config) {
   const Mesh& mesh = compiler.layout.mesh;
   Demand demand = demand_of(compiler.state(mesh.index(outline.rank, MeshAxis::pipeline)),
-                            compiler.groups, checkpoint);
+                            compiler.groups, config);
   demand.arenas = outline.arena_bytes;
   demand.workspaces = workspace_bytes(compiler);
   for (const Instruction& instruction : outline.instructions) {

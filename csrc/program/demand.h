@@ -9,8 +9,8 @@ namespace sennit {
 struct Demand {
   TierBytes arenas{};
   /// On the host, beside its arena: a bound on the instructions, once they are verified and bound,
-  /// and the steps that `checkpoint.memory` holds.
-  std::int64_t program = 0, checkpoints = 0;
+  /// the steps that `checkpoint.memory` holds, and an island's anchor.
+  std::int64_t program = 0, checkpoints = 0, anchor = 0;
   /// On a GPU, beside its arena: what NCCL takes as the ranks connect, and what the kernels and
   /// their libraries take after that, as they are bound.
   std::int64_t nccl = 0, workspaces = 0;
@@ -20,7 +20,7 @@ struct Demand {
 };
 
 /// What a rank takes for its state alone, which is known before any program is made.
-Demand demand_of(const State& state, const Groups& groups, const CheckpointConfig& checkpoint);
+Demand demand_of(const State& state, const Groups& groups, const Config& config);
 
 /// `Demand::workspaces` for any of the compiler's programs.
 std::int64_t workspace_bytes(const Compiler& compiler);
@@ -29,7 +29,6 @@ std::int64_t workspace_bytes(const Compiler& compiler);
 /// to make.
 std::int64_t least_program_bytes(const Compiler& compiler, int pipeline_rank);
 
-Demand demand_of(const Compiler& compiler, const Program& outline,
-                 const CheckpointConfig& checkpoint);
+Demand demand_of(const Compiler& compiler, const Program& outline, const Config& config);
 
 }  // namespace sennit

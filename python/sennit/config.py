@@ -25,6 +25,11 @@ class Config(Sealed):
             raise KeyError(key)
         return self._sections[section][name]
 
+    @property
+    def _job_dir(self) -> str:
+        """`run.dir`, or an island's own directory within that."""
+        return self._core.job_dir()
+
     def __str__(self) -> str:
         return self._core.to_yaml()
 

@@ -18,10 +18,14 @@ _LOST_HOST = 205
 _GRACE_SECONDS = 5
 
 
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
 def _prepare_child() -> None:
     # It stays in the terminal's process group, so that Ctrl-Z and a hang-up still reach it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    end_with_parent()
 
 
 def run_job(command: Sequence[str], environment: Mapping[str, str], saves: bool) -> int:

@@ -112,6 +112,12 @@ class Scorer:
         return self._tokenizer.eos_id
 
     @property
+    def bos_id(self) -> int | None:
+        """The token that the tokenizer names as BOS, whether or not `encode` adds it."""
+        text = self._tokenizer.special_tokens().get("bos_token")
+        return None if text is None else self._tokenizer.encode_pieces([text])[0][0]
+
+    @property
     def _tokenizer(self) -> Tokenizer:
         return self._model.require_tokenizer("give token ids in place of texts")
 

@@ -37,7 +37,7 @@ class _TensorBoard:
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-        folder = Path(config["run.dir"], "tensorboard").absolute()
+        folder = Path(config._job_dir, "tensorboard").absolute()
         folder.mkdir(parents=True, exist_ok=True)
         self._new_event, self._flush_due = Event, 0.0
         # The name has the time in seconds, and a later start within that second must sort last.
@@ -65,7 +65,7 @@ class _WeightsAndBiases:
     """
 
     def __init__(self, config: Config, first_step: int) -> None:
-        self._config, self._folder = config, Path(config["run.dir"]).absolute()
+        self._config, self._folder = config, Path(config._job_dir).absolute()
         id_file = self._folder / "wandb" / "run-id"
         # A run that starts afresh would find all its steps taken.
         if first_step == 1 or not id_file.exists():

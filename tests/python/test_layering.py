@@ -29,6 +29,7 @@ WITHIN_RUNTIME = {
     "supervision": {"backend", "execution"},
     "reporting": {"backend", "execution"},
 }
+WITHIN_RUNTIME["islands"] = set(WITHIN_RUNTIME)
 WITHIN_RUNTIME["training"] = set(WITHIN_RUNTIME)
 
 

@@ -59,7 +59,7 @@ Engine::Engine(World& world, const Config& config, Model model,
   together(world, [&] { compile(config, resolved, purposes); });
   require_matching_transfers(world, programs_);
   // The other programs, and the means of debugging, may have added to the arenas.
-  Demand exact = demand_of(state_, compiler().groups, config.checkpoint);
+  Demand exact = demand_of(state_, compiler().groups, config);
   exact.arenas = footprint_of(programs_);
   ProcessGroups groups;
   for (std::size_t i = 0; i < programs_.size(); ++i) {
@@ -110,14 +110,14 @@ Layout Engine::settle_layout(const MemoryLimits& limits, const Config& config, P
       if (may_spill(config.offload) && group.gradients)
         least.buffers[group.gradients.buffer].bytes = 0;
     }
-    demand = demand_of(least, trial->groups, config.checkpoint);
+    demand = demand_of(least, trial->groups, config);
     demand.program = least_program_bytes(*trial, pipeline_rank);
   });
   blaming_the_nodes([&] { limits.require(demand, Known::state); });
 
   const auto try_layout = [&](const Layout& layout) {
     const auto outline_demand = [&] {
-      return demand_of(*trial, trial->outline(pipeline_rank), config.checkpoint);
+      return demand_of(*trial, trial->outline(pipeline_rank), config);
     };
     together(world, [&] {
       compile_for(layout);

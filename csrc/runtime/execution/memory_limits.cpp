@@ -59,7 +59,7 @@ std::string describe_libraries(const Demand& demand) {
 
 std::int64_t find_leftover_bytes(World& world, const Config& config) {
   if (!config.checkpoint.memory) return 0;
-  Places places = locate_run(world, config.run.dir);
+  Places places = locate_run(world, config.job_dir());
   places.memory_dir = kSharedMemory;
   std::int64_t bytes = 0;
   together(world, [&] { bytes = bytes_held(places, Level::memory); });

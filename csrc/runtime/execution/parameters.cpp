@@ -107,6 +107,14 @@ std::vector<Holding> holdings(const Engine& engine, std::string_view slot, Share
   return found;
 }
 
+ParameterShapes shapes_of(const Engine& engine, Saved saved) {
+  ParameterShapes shapes;
+  for (const Parameter& parameter : engine.model().parameters) {
+    if (parameter.saved == saved) shapes[parameter.name] = parameter.dims;
+  }
+  return shapes;
+}
+
 std::vector<Piece> saved_pieces(const Engine& engine) {
   const Groups& groups = engine.compiler().groups;
   std::vector<Piece> pieces;

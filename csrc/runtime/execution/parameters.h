@@ -38,6 +38,9 @@ enum class Share : std::uint8_t {
 /// None is larger than a few MiB. Groups without the slot have none.
 std::vector<Holding> holdings(const Engine& engine, std::string_view slot, Share share);
 
+/// Of the parameters that checkpoints keep in that way.
+ParameterShapes shapes_of(const Engine& engine, Saved saved);
+
 /// The pieces whose values a snapshot gives, in its order.
 std::vector<Piece> saved_pieces(const Engine& engine);
 

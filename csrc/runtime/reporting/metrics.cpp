@@ -1,6 +1,7 @@
 #include "runtime/reporting/metrics.h"
 
 #include <fmt/format.h>  // Clang cannot link to the format_to of a library that GCC built
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cinttypes>
@@ -158,6 +159,12 @@ void MetricsLog::append(const StepResult& result) {
   if (result.attention_peak) {
     line.add("attention_peak", *result.attention_peak);
     line.add("clipped_heads", result.clipped_heads);
+  }
+  if (const std::optional<RoundResult>& round = result.round) {
+    line.add("round", round->number);
+    line.add("round_members", fmt::format("[{}]", fmt::join(round->members, ", ")));
+    line.add("round_bytes", round->bytes);
+    line.add("round_idle_seconds", round->idle_seconds);
   }
   add_by_name(line, "expert_load", result.loads, &ExpertLoad::router, &ExpertLoad::fullest);
   add_by_name(line, "idle_experts", result.loads, &ExpertLoad::router, &ExpertLoad::idle);

@@ -20,6 +20,14 @@ struct ParameterNorms {
   double weight = 0, gradient = 0;
 };
 
+/// How a round of islands ended, for this one.
+struct RoundResult {
+  std::int64_t number = 0;
+  std::vector<int> members;
+  std::int64_t bytes = 0;   ///< that it wrote, and read of the others' changes
+  double idle_seconds = 0;  ///< for which training stood still
+};
+
 /// A line of metrics.jsonl.
 struct StepResult {
   std::int64_t step = 0;
@@ -45,6 +53,7 @@ struct StepResult {
   std::optional<Guess> guess;                       ///< under `offload.early_share`
   std::optional<double> attention_peak;             ///< under QK-clip
   int clipped_heads = 0;
+  std::optional<RoundResult> round;
 };
 
 /// In quotes, as JSON has it.

@@ -18,7 +18,7 @@ namespace {
 
 /// Only training looks at the node levels.
 Places places_for(World& world, const Config& config, const RunLock* lock) {
-  Places places = locate_run(world, config.run.dir);
+  Places places = locate_run(world, config.job_dir());
   if (lock == nullptr) return places;
   places.fence = lock->fence();
   places.memory_dir = kSharedMemory;
@@ -158,13 +158,9 @@ void Checkpointer::open_saver(std::int64_t step) {
     }
   }
   if (config_.local) policy.replicas = config_.local->replicas;
-  ParameterShapes shapes, left_out;
-  for (const Parameter& parameter : engine_.model().parameters) {
-    if (parameter.saved == Saved::never) continue;
-    (parameter.saved == Saved::whole ? shapes : left_out)[parameter.name] = parameter.dims;
-  }
   World& world = engine_.world;
-  Catalog catalog(world, std::move(shapes), saved_pieces(engine_), left_out);
+  Catalog catalog(world, shapes_of(engine_, Saved::whole), saved_pieces(engine_),
+                  shapes_of(engine_, Saved::by_name));
   blaming_the_nodes(
       [&] { saver_.emplace(world, places_, nodes_, policy, std::move(catalog), step); });
 }
@@ -274,6 +270,12 @@ void Checkpointer::save(const RunRecord& record) {
   }
   together(engine_.world, [&] { finish(); });
   stalled_ += Clock::now() - began;
+}
+
+void Checkpointer::save_again(const RunRecord& record) {
+  wait(kLevels);
+  shared_step_ = -1;
+  save(record);
 }
 
 void Checkpointer::finish() {

@@ -43,6 +43,8 @@ class Checkpointer {
   void after_step(const RunRecord& record, bool is_last);
   /// Commits the step to `run.dir`, and returns when that is done.
   void save(const RunRecord& record);
+  /// The same in place of any earlier save of the step, whose state has changed since.
+  void save_again(const RunRecord& record);
   /// Whether `run.dir` has this step, or is getting it.
   bool has_begun(std::int64_t step) const { return step == begun_step_ || step == shared_step_; }
   /// Waits for the saves under way, and throws if the last one to `run.dir` has failed. It needs

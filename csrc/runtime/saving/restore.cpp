@@ -98,6 +98,12 @@ std::string slot_of(const Checkpoint& checkpoint, const std::string& parameter,
   return std::string(slot_names::weight);
 }
 
+void require_same_model(const Engine& engine, const Checkpoint& checkpoint,
+                        const std::string& model) {
+  check_same_model(engine, checkpoint, model, false);
+  check_same_base(checkpoint, model);
+}
+
 void restore_weights(Engine& engine, const Checkpoint& checkpoint, const Restoration& wanted,
                      std::optional<std::uint64_t> seed) {
   check_same_model(engine, checkpoint, wanted.model, seed.has_value());

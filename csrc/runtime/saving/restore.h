@@ -23,6 +23,10 @@ struct Restoration {
 /// averages from a checkpoint that has none.
 std::string slot_of(const Checkpoint& checkpoint, const std::string& parameter, SavedWeights which);
 
+/// Refuses a checkpoint of another model, or of adapters for other weights.
+void require_same_model(const Engine& engine, const Checkpoint& checkpoint,
+                        const std::string& model);
+
 /// Both load this rank's `Share::read`, whatever layout wrote it, and `gather_from_replicas` brings
 /// the rest. They refuse a checkpoint whose model differs from the engine's. With a `seed`,
 /// adapters that the checkpoint lacks start as in a new run.

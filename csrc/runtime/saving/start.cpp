@@ -11,8 +11,8 @@ Start start_of(const CheckpointConfig& checkpoint, bool has_own_checkpoint) {
 }
 
 std::optional<std::string> continued_run(const Config& config) {
-  const Start start = start_of(config.checkpoint, !committed_steps(config.run.dir).empty());
-  if (start == Start::resume) return config.run.dir;
+  const Start start = start_of(config.checkpoint, !committed_steps(config.job_dir()).empty());
+  if (start == Start::resume) return config.job_dir();
   return start == Start::branch ? config.checkpoint.load : std::nullopt;
 }
 

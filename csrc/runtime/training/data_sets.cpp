@@ -147,9 +147,9 @@ std::span<const Range> TrainingData::next(std::span<const SourcePosition> progre
 }
 
 std::span<const Range> TrainingData::after_next(std::span<const SourcePosition> progress,
-                                                std::int64_t samples) {
-  std::ranges::copy(next(progress, 2 * samples), ahead_.begin());
-  const std::span<const Range> draws = next(progress, samples);
+                                                std::int64_t samples, std::int64_t gap) {
+  std::ranges::copy(next(progress, 2 * samples + gap), ahead_.begin());
+  const std::span<const Range> draws = next(progress, samples + gap);
   for (std::size_t i = 0; i < draws.size(); ++i) ahead_[i].begin = draws[i].end;
   return ahead_;
 }

@@ -35,8 +35,9 @@ class TrainingData {
   std::vector<SourcePosition> resume(const std::vector<SourcePosition>& saved) const;
   /// Each ingredient's draws among the next `samples`. The next call overwrites them.
   std::span<const Range> next(std::span<const SourcePosition> progress, std::int64_t samples);
-  /// Those among the `samples` that follow them.
-  std::span<const Range> after_next(std::span<const SourcePosition> progress, std::int64_t samples);
+  /// Those among the `samples` that follow them, after a `gap`.
+  std::span<const Range> after_next(std::span<const SourcePosition> progress, std::int64_t samples,
+                                    std::int64_t gap = 0);
   /// As `next`, and counts them as consumed.
   std::span<const Range> advance(std::span<SourcePosition> progress, std::int64_t samples);
   double epochs(std::span<const SourcePosition> progress) const;

@@ -23,7 +23,7 @@ std::int64_t count_steps(const Config& config, const TrainingData* training,
                          const RunRecord& done) {
   if (config.train.steps) return *config.train.steps;
   const auto tokens_at = [&](std::int64_t step) {
-    return std::int64_t{config.train.batch_at(step)} * config.data.seq_len;
+    return std::int64_t{config.train.batch_at(step)} * config.data.seq_len * config.islands.count;
   };
   std::int64_t left = count_tokens(config, training) - done.tokens, last = done.step;
   for (std::int64_t step = 1; step <= done.step; ++step) {
@@ -38,6 +38,12 @@ std::int64_t count_steps(const Config& config, const TrainingData* training,
     last += steps;
   }
   return last + steps_left();
+}
+
+std::int64_t samples_of_other_islands(const Config& config, std::int64_t step) {
+  const std::int64_t before = config.islands.index.value_or(0);
+  const std::int64_t after = step == 0 ? 0 : config.islands.count - 1 - before;
+  return after * config.train.batch_at(step) + before * config.train.batch_at(step + 1);
 }
 
 std::int64_t count_samples(const TrainConfig& train, std::int64_t done, std::int64_t last) {

@@ -13,6 +13,9 @@ namespace sennit {
 std::int64_t count_steps(const Config& config, const TrainingData* training,
                          const RunRecord& done = {});
 
+/// Those that lie between this island's batch of `step` and its next.
+std::int64_t samples_of_other_islands(const Config& config, std::int64_t step);
+
 /// Of the steps after `done`, up to `last`.
 std::int64_t count_samples(const TrainConfig& train, std::int64_t done, std::int64_t last);
 

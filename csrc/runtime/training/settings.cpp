@@ -32,6 +32,16 @@ void check_router_settings(const RouterConfig& router, const Model& model) {
 
 }  // namespace
 
+void check_island_settings(const Config& config) {
+  if (config.islands.count == 1) return;
+  if (!config.islands.index) {
+    refuse("this job is one of {} islands; set islands.index to say which", config.islands.count);
+  }
+  if (config.checkpoint.load && !config.checkpoint.load_only) {
+    refuse("islands begin at step 1, from weights alone; set checkpoint.load_only to weights");
+  }
+}
+
 void check_settings_apply(const Config& config, const Model& model) {
   check_optimizer_groups(config.optimizer, model);
   check_router_settings(config.router, model);

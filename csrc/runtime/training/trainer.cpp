@@ -52,7 +52,8 @@ std::optional<StopSignals> signals_for(const Config& config, Purpose purpose) {
 
 std::optional<RunLock> lock_for(World& world, const Config& config, Purpose purpose) {
   if (purpose != Purpose::train) return std::nullopt;
-  return std::make_optional<RunLock>(world, config.run.dir);
+  together(world, [&] { check_island_settings(config); });
+  return std::make_optional<RunLock>(world, config.job_dir());
 }
 
 /// A length in epochs or tokens may come to far fewer steps than its author expects.
@@ -68,7 +69,7 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
       purpose_(purpose),
       signals_(signals_for(config_, purpose)),
       lock_(lock_for(world, config_, purpose)),
-      run_dir_(lock_ ? lock_->directory() : config_.run.dir),
+      run_dir_(lock_ ? lock_->directory() : config_.job_dir()),
       engine_(make_engine(world, config_, std::move(model), purpose)),
       watchdog_(world, config_.run.timeout, [this] { return engine_.progress(); }),
       stragglers_(engine_.layout().mesh),
@@ -91,7 +92,8 @@ Trainer::Trainer(World& world, Config config, Model model, const ModelSource& so
     clipper_.emplace(engine_, *limit);
   }
   open_data(source.data);
-  load_weights(source);
+  const bool is_resumed = load_weights(source);
+  if (lock_ && config_.islands.index) join_islands(is_resumed);
   describe_data();
   if (purpose_ == Purpose::train && has_few_steps(config_.train, steps_)) {
     note("warning", fmt::format("the whole run is only {} step{}, and will learn little; {}",
@@ -125,13 +127,14 @@ void Trainer::open_data(const Tokenized& tokenized) {
 
 void Trainer::describe_data() {
   if (!data_.training) return;
-  const std::int64_t samples = count_samples(config_.train, record_.step, steps_);
+  const std::int64_t samples =
+      config_.islands.count * count_samples(config_.train, record_.step, steps_);
   for (const std::string& line : data_.training->describe(record_.sources, samples)) {
     note("data", line);
   }
 }
 
-void Trainer::load_weights(const ModelSource& source) {
+bool Trainer::load_weights(const ModelSource& source) {
   reset_routers(engine_);
   const Checkpointer::Restored restored = checkpointer_.restore(
       {source.description, source.saved_weights, source.first_weights},
@@ -139,14 +142,18 @@ void Trainer::load_weights(const ModelSource& source) {
   if (restored.record) adopt(*restored.record);
   if (source.saved_weights == SavedWeights::averaged) {
     if (!restored.has_weights)
-      refuse("there are no averaged weights: {} has no checkpoint", config_.run.dir);
+      refuse("there are no averaged weights: {} has no checkpoint", config_.job_dir());
     note("", "averaged by optimizer.ema");
   }
   if (!restored.has_weights) load_first_weights(source);
   save_routers(engine_, record_.routers);
   gather_from_replicas(engine_, slot_names::weight);
-  if (!restored.record) return or_end_job(engine_.world, [&] { start_average(engine_); });
+  if (!restored.record) {
+    or_end_job(engine_.world, [&] { start_average(engine_); });
+    return false;
+  }
   for (const std::string_view slot : optimizer_slots(engine_)) gather_from_replicas(engine_, slot);
+  return true;
 }
 
 void Trainer::load_first_weights(const ModelSource& source) {
@@ -158,7 +165,7 @@ void Trainer::load_first_weights(const ModelSource& source) {
     if (!pretrained && purpose_ == Purpose::evaluate) {
       refuse(
           "there are no weights to evaluate: {} has no checkpoint, and model.pretrained is not set",
-          config_.run.dir);
+          config_.job_dir());
     }
     sennit::load_first_weights(engine_, source.first_weights, config_.run.seed);
   });
@@ -171,6 +178,10 @@ void Trainer::adopt(const RunRecord& saved) {
   record_.tokens = saved.tokens;
   if (const auto state = saved.attachments.find(kCallersState); state != saved.attachments.end()) {
     next_state_ = record_.attachments[kCallersState] = state->second;
+  }
+  if (const auto state = saved.attachments.find(Island::kStateFile);
+      state != saved.attachments.end() && config_.islands.index) {
+    record_.attachments.insert(*state);
   }
   if (lacks_references_) adopt_references(saved.attachments, data_, record_.attachments);
   if (const auto change = changed_code(saved.model, record_.model)) note("changed", *change);
@@ -247,6 +258,7 @@ void Trainer::begin_step() {
   started_ = true;
   checkpointer_.start(record_.step, [this] {
     if (log_) log_->sync();
+    if (island_) island_->await_publication();
   });
   step_ended_ = Clock::now();
 }
@@ -261,11 +273,12 @@ StepResult Trainer::take_step(std::int64_t samples, std::optional<double> lr, co
   StepResult result{.step = step,
                     .lr = lr.value_or(learning_rate(config_.optimizer, step, steps_))};
   if (step == 1) result.initial_validation_loss = initial_loss_;
+  std::int64_t counted_tokens = 0;
   if (config_.data.skips(step)) {
     result.skipped = result.passed_over = true;
     result.loss = result.grad_norm = std::numeric_limits<double>::quiet_NaN();
   } else {
-    const std::int64_t counted_tokens = load();
+    counted_tokens = load();
     if (signals_ && loader_.stop_is_asked()) stop();
     train(result, counted_tokens);
   }
@@ -276,10 +289,14 @@ StepResult Trainer::take_step(std::int64_t samples, std::optional<double> lr, co
     result.first_sample = consumed(record_.sources);
     result.samples = samples;
     const std::span<const Range> draws = data_.training->advance(record_.sources, samples);
-    if (record_.sources.size() > 1) result.draws = draws;
+    if (record_.sources.size() > 1) {
+      draws_.assign(draws.begin(), draws.end());
+      result.draws = draws_;
+    }
     result.epochs = data_.training->epochs(record_.sources);
+    if (island_) data_.training->advance(record_.sources, samples_of_other_islands(config_, step));
   }
-  finish_step(result);
+  finish_step(result, result.skipped ? 0 : counted_tokens);
   return result;
 }
 
@@ -291,7 +308,8 @@ StepResult Trainer::step(std::optional<double> lr) {
     const std::int64_t rows = engine_.sequences();
     const std::int64_t counted =
         loader_.load(Purpose::train, data.blend(), data.next(record_.sources, samples), rows);
-    loader_.read_ahead(data.blend(), data.after_next(record_.sources, samples), rows);
+    const std::int64_t gap = samples_of_other_islands(config_, record_.step + 1);
+    loader_.read_ahead(data.blend(), data.after_next(record_.sources, samples, gap), rows);
     return counted;
   });
 }
@@ -312,7 +330,7 @@ void Trainer::stop() {
   StopSignals::acknowledge();
   expect_all_ranks_to_exit();
   if (engine_.world.rank() == 0) {
-    notify("stopped by a signal; step {} is saved in {}", record_.step, config_.run.dir);
+    notify("stopped by a signal; step {} is saved in {}", record_.step, config_.job_dir());
   }
   throw Stopped(interrupts > 0 ? Stopped::kInterrupted : Stopped::kRunAgain);
 }
@@ -321,6 +339,8 @@ void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
   const std::int64_t step = result.step;
   BatchHeader& header = engine_.batch().header;
   header.dropout_key = random::fold(random::fold(config_.run.seed, "dropout"), step);
+  if (config_.islands.index > 0)
+    header.dropout_key = random::fold(header.dropout_key, config_.islands.index.value_or(0));
   write_scalars(engine_.compiler().groups, config_.optimizer, result.lr, record_.updates, header);
   const bool timed = stragglers_.samples(step);
   if (timed) engine_.executor().time_next_run();
@@ -357,12 +377,12 @@ void Trainer::train(StepResult& result, std::int64_t counted_tokens) {
   save_routers(engine_, record_.routers);
 }
 
-void Trainer::finish_step(StepResult& result) {
+void Trainer::finish_step(StepResult& result, std::int64_t counted_tokens) {
   const Clock::time_point now = Clock::now();
   const std::int64_t step = result.step;
   const std::int64_t tokens =
       result.passed_over ? 0 : std::int64_t{config_.train.batch_at(step)} * config_.data.seq_len;
-  result.tokens = record_.tokens += tokens;
+  result.tokens = record_.tokens += tokens * config_.islands.count;
   result.step_seconds = to_seconds(now - std::exchange(step_ended_, now));
   result.tokens_per_second = static_cast<double>(tokens) / result.step_seconds;
   result.flops_per_second =
@@ -370,6 +390,13 @@ void Trainer::finish_step(StepResult& result) {
   if (peak_flops_) result.mfu = result.flops_per_second / *peak_flops_;
   result.checkpoint_stall_seconds = checkpointer_.take_stall_seconds();
 
+  auto progress = Island::Progress::settled;
+  if (island_) {
+    island_->end_step(counted_tokens);
+    progress = island_->settle(false);
+    result.round = island_->take_result();
+    island_->take_changed();
+  }
   const std::int64_t every = config_.train.eval_every;
   if (!data_.validation.empty() && every > 0 && (step % every == 0 || step == steps_)) {
     Evaluation evaluation = evaluate();
@@ -389,7 +416,8 @@ void Trainer::finish_step(StepResult& result) {
   }
   engine_.use_batch(next_batch());
   tracer_.begin(step + 1);  // already, since a save runs beside the next step
-  checkpointer_.after_step(record_, step == last_step());
+  checkpointer_.after_step(record_, record_.step >= last_step());
+  await_islands(progress);
 }
 
 Evaluation Trainer::evaluate() {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/execution/parameters.h"
+#include "runtime/islands/island.h"
 #include "runtime/reporting/metrics.h"
 #include "runtime/reporting/tracing.h"
 #include "runtime/saving/checkpointer.h"
@@ -37,7 +38,7 @@ struct ModelSource {
 /// The training loop. Every member but the constant ones is called by every rank.
 class Trainer {
  public:
-  /// Resumes what `run.dir` holds, if anything. Nothing is written before the first step.
+  /// Resumes what `run.dir` holds, if anything. Only an island writes before the first step.
   /// With `Purpose::evaluate` it can only evaluate, and keeps nothing but the weights.
   Trainer(World& world, Config config, Model model, const ModelSource& source, Purpose purpose);
 
@@ -82,7 +83,8 @@ class Trainer {
 
   void open_data(const Tokenized& tokenized);
   void describe_data();
-  void load_weights(const ModelSource& source);
+  /// Returns whether the run goes on from a checkpoint's step.
+  bool load_weights(const ModelSource& source);
   void load_first_weights(const ModelSource& source);
   void adopt(const RunRecord& saved);
   void adopt_callers_state();
@@ -92,7 +94,10 @@ class Trainer {
   StepResult take_step(std::int64_t samples, std::optional<double> lr, const Load& load);
   [[noreturn]] void stop();
   void train(StepResult& result, std::int64_t counted_tokens);
-  void finish_step(StepResult& result);
+  void finish_step(StepResult& result, std::int64_t counted_tokens);
+  void join_islands(bool is_resumed);
+  void await_islands(Island::Progress progress);
+  void pass_to(std::int64_t step);
   void note(std::string_view title, const std::string& text);
 
   const Config config_;
@@ -122,7 +127,9 @@ class Trainer {
   bool has_changed_ = false;       // by the caller, since the last step or save
   std::string job_;                // as in run.json
   std::optional<MetricsLog> log_;  // rank 0's
-  Checkpointer checkpointer_;      // after the log, which its threads sync
+  std::optional<Island> island_;
+  std::vector<Range> draws_;
+  Checkpointer checkpointer_;  // after the log and the island, which its threads use
   Clock::time_point step_ended_;
 };
 

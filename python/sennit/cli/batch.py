@@ -96,6 +96,12 @@ def _locate(config: Config, data: TrainingData, number: int) -> tuple[_Step, str
         if logged.number < number:
             known, end = logged.number, logged.positions.stop
     first = end + count_samples(config._core, known, number - 1)
+    if (islands := config["islands.count"]) > 1:
+        if config["islands.index"] is None:
+            raise Refusal("each island has a batch of its own; set islands.index to say whose")
+        first = (
+            islands * count_samples(config._core, 0, number - 1) + config["islands.index"] * size
+        )
     draws = data.foresee(_resumed_from(config, number), first, size)
     start = f"goes on from step {known}" if known else "starts at the first sample"
     batches = "the config's batches" if config["train.batch_schedule"] else f"batches of {size}"
@@ -118,7 +124,7 @@ def _resumed_from(config: Config, number: int) -> Checkpoint | None:
 
 def _history(config: Config, number: int) -> Iterator[tuple[Path, _Step]]:
     """The run's logged steps. Those of the run that it branches from come first, if needed."""
-    own = Path(config["run.dir"], "metrics.jsonl")
+    own = Path(config._job_dir, "metrics.jsonl")
     first = next((step.number for step in _logged_steps(own)), math.inf)
     if number < first and (origin := _origin(config)):
         log = Path(origin.path).parents[1] / own.name

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import signal
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -25,7 +26,7 @@ _SAME_EXPERIMENT = (
     *(f"{section}." for section in ("parallel", "offload", "checkpoint", "log", "debug")),
     *(f"run.{key} " for key in ("dir", "device", "threads", "timeout", "deterministic")),
     *(f"train.{key} " for key in ("micro_batch", "recompute", "max_skipped_steps")),
-    *("data.cache ", "lora.save_base "),
+    *("data.cache ", "lora.save_base ", "islands.wait ", "islands.min_count "),
 )
 
 
@@ -34,9 +35,13 @@ def _load(
 ) -> Config:
     """The config, on every rank. With -n it is checked here, and the command starts again."""
     config = together(lambda: read(arguments.config, arguments.overrides))
+    # mpirun takes a lone ":" for its own.
+    file = "./:" if arguments.config == ":" else arguments.config
+    if command == "train" and config["islands.count"] > 1 and config["islands.index"] is None:
+        from sennit.cli.islands import train_all
+
+        sys.exit(train_all(config, [file, *arguments.overrides], arguments.ranks or 1))
     if arguments.ranks is not None and (arguments.ranks > 1 or launch.under_launcher()):
-        # mpirun takes a lone ":" for its own.
-        file = "./:" if arguments.config == ":" else arguments.config
         saves = command == "train" and config["checkpoint.every"] != 0
         flags = ["--ema"] if command == "eval" and arguments.ema else []
         launch.relaunch(arguments.ranks, [command, file, *arguments.overrides, *flags], saves)
@@ -80,7 +85,7 @@ def train(arguments: Namespace) -> None:
         last = trainer.last_step
         show_progress(trainer, trainer.steps_done, last)
     kept = "weights and metrics" if saves else "metrics, and with checkpoint.every=0 no weights,"
-    say(f"done at step {last}: the {kept} are in {config['run.dir']}")
+    say(f"done at step {last}: the {kept} are in {config._job_dir}")
 
 
 def _require_same_experiment(trainer: Trainer, config: Config) -> None:

@@ -40,9 +40,19 @@ def _read(name: str, paths: dict[str, str], overrides: Sequence[str]) -> Config:
     # The step to stop at was one job's, and not the run's.
     settings = {key: literal(path) for key, path in paths.items()} | {"train.stop_at": None}
     config = read_config(str(file), [*as_overrides(settings), *overrides])
+    if config["islands.index"] is not None and config["run.dir"] == name:
+        config = _of_whole_run(config, file, [*as_overrides(settings), *overrides])
     family = config["model.family"]
     is_named = any(word.startswith("model.family=") for word in overrides)
     if family not in (None, *FAMILIES) and not is_named:
         # A run directory is data, and never chooses code to run.
         raise Refusal(f"this run's model is defined by a file; add model.family={family} to run it")
     return config
+
+
+def _of_whole_run(config: Config, file: Path, overrides: Sequence[str]) -> Config:
+    """An island's own directory lies within its `run.dir`."""
+    folder = file.parent.resolve()
+    if folder.name != f"island-{config['islands.index']}":
+        return config
+    return read_config(str(file), [*overrides, *as_overrides({"run.dir": literal(folder.parent)})])

@@ -48,7 +48,25 @@ def submit(path: str, overrides: Sequence[str], request: Request, dry_run: bool)
     config = read_config(path, overrides)
     allocation = Allocation(request.nodes, request.ranks_per_node, request.sbatch_options)
     _check(config, allocation)
-    run_dir = Path(config["run.dir"]).absolute()
+    if config["islands.count"] == 1 or config["islands.index"] is not None:
+        return _queue(path, overrides, request, allocation, dry_run)
+    answers: list[str] = []
+    for index in range(config["islands.count"]):
+        own = [*overrides, f"islands.index={index}"]
+        try:
+            answers.append(_queue(path, own, request, allocation, dry_run))
+        except Refusal as refusal:
+            queued = f"; the {index} islands before it are queued" if index else ""
+            raise Refusal(f"island {index}: {refusal}{queued}") from None
+    return "\n".join(answers)
+
+
+def _queue(
+    path: str, overrides: Sequence[str], request: Request, allocation: Allocation, dry_run: bool
+) -> str:
+    config = read_config(path, overrides)
+    run_dir, index = Path(config._job_dir).absolute(), config["islands.index"]
+    name = run_dir.name if index is None else f"{run_dir.parent.name}-{run_dir.name}"
     folder = run_dir / "jobs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     files, pins = _freeze(config, folder)
     if allocation.has_gpus and config["run.device"] in (None, "auto"):
@@ -61,7 +79,7 @@ def submit(path: str, overrides: Sequence[str], request: Request, dry_run: bool)
 
     # What comes from the user goes in as arguments, since an #SBATCH line has no safe quoting.
     log = str(folder).replace("%", "%%") + "/slurm-%j.out"
-    command = ["sbatch", f"--job-name={run_dir.name}", f"--output={log}"]
+    command = ["sbatch", f"--job-name={name}", f"--output={log}"]
     command += [*request.sbatch_options, str(folder / _SCRIPT)]
     if dry_run:
         return f"{script}\n" + "\n".join(f"# {line}" for line in shlex.join(command).split("\n"))

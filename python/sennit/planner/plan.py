@@ -36,7 +36,7 @@ def predict(config: Config, ranks: int, cluster: str | None = None, trace: bool 
     """
     planner, common = _open(config, ranks, cluster)
     prediction, events = planner.predict(trace)
-    plan = _complete(config, common["steps"], prediction) | common
+    plan = _complete(config, common, prediction) | common
     if not plan["fits"]:
         plan["nearest_fit"] = planner.nearest_fit()
     if trace:
@@ -48,7 +48,7 @@ def search(config: Config, ranks: int, cluster: str | None = None) -> Plan:
     """The plan of the fastest layout that fits, with the ranked layouts under "search"."""
     planner, common = _open(config, ranks, cluster)
     rows = [
-        _complete(config, common["steps"], prediction) | {"overrides": overrides}
+        _complete(config, common, prediction) | {"overrides": overrides}
         for overrides, prediction in planner.search(_LAYOUTS_SHOWN)
     ]
     if not rows:
@@ -74,12 +74,22 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
     else:
         cluster = _core.Cluster(read_cluster(name), name)
     planner = _core.Planner(config._core, blueprint.model, ranks, table, cluster)
-    return planner, {
+    common: Plan = {
         "cluster": name,
         "ranks": ranks,
         "parameters": planner.parameters,
         "steps": _count_steps(config, blueprint.tokenizer),
     }
+    if (count := config["islands.count"]) > 1:
+        # An island writes its own change, and reads the others'.
+        moved, bandwidth = count * planner.change_bytes(), cluster.storage_bandwidth(ranks)
+        common["islands"] = {
+            "count": count,
+            "every": config["islands.every"],
+            "round_bytes": moved,
+            "exchange_seconds": moved / bandwidth if bandwidth else None,
+        }
+    return planner, common
 
 
 def check_ranks(ranks: int) -> None:
@@ -111,13 +121,18 @@ def _read(file: Path, most_mib: int, setting: str) -> bytes:
     return text
 
 
-def _complete(config: Config, steps: int | None, prediction: Plan) -> Plan:
-    seconds = prediction["step_seconds"]
-    return {
+def _complete(config: Config, common: Plan, prediction: Plan) -> Plan:
+    seconds, steps = prediction["step_seconds"], common["steps"]
+    plan = {
         "step_seconds": seconds,
         "tokens_per_second": config["train.global_batch"] * config["data.seq_len"] / seconds,
         "total_seconds": steps and steps * seconds,
-    } | prediction
+    }
+    if (exchange := common.get("islands", {}).get("exchange_seconds")) is not None:
+        idle = max(exchange - config["islands.delay"] * seconds, 0) / config["islands.every"]
+        plan["islands_idle_fraction"] = idle / (idle + seconds)
+        plan["total_seconds"] = steps and steps * (seconds + idle)
+    return plan | prediction
 
 
 def _count_steps(config: Config, tokenizer: Tokenizer | None) -> int | None:

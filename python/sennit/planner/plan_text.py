@@ -25,6 +25,16 @@ def _transfers(plan: Plan, axis: str) -> str:
     return f"{_duration(plan['transfer_seconds'].get(axis, 0))} of transfers a step"
 
 
+def _exchanges(plan: Plan) -> str:
+    islands = plan["islands"]
+    moved = f"{format_bytes(islands['round_bytes'])} every {islands['every']:,} steps"
+    traffic = f"each of {islands['count']} such jobs writes and reads {moved}"
+    if (seconds := islands["exchange_seconds"]) is None:
+        return f"{traffic}; the time for that needs links.storage in the cluster file"
+    idle = f"{plan['islands_idle_fraction']:.1%} of the time"
+    return f"{traffic}, in {_duration(seconds)}, and idles {idle}"
+
+
 def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
     layout = plan["layout"]
     yield "model", f"{plan['parameters']:,} parameters, {layout['precision']}"
@@ -56,6 +66,8 @@ def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "step", f"{speed}, model FLOPs utilisation {plan['model_flops_utilization']:.1%}"
     exposed = plan["exposed_communication_fraction"]
     yield "idle", f"bubble {plan['bubble_fraction']:.1%}, exposed communication {exposed:.1%}"
+    if "islands" in plan:
+        yield "islands", _exchanges(plan)
     if plan["steps"] is not None:
         yield "finish", f"{_duration(plan['total_seconds'])} for {plan['steps']:,} steps"
     if plan["unproven"]:

@@ -17,6 +17,7 @@ from sennit.report.charts import Chart, colour, shorten
 from sennit.report.curves import MOST_POINTS, TITLES, curve_chart
 from sennit.report.memory import memory_chart
 from sennit.report.planned import Plans
+from sennit.report.rounds import Round, island_folders, members_chart, read_rounds
 from sennit.report.runs import Column, Job, Run, damaged, read_run
 from sennit.report.timeline import Timeline
 
@@ -31,8 +32,14 @@ def write_report(
         Cluster(read_cluster(cluster), cluster)
     paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths])
-    runs = [read_run(path, _printable(str(path.relative_to(shared)))) for path in paths]
-    page = _Page(runs, Plans(cluster, family)).html()
+
+    def name_of(path: Path) -> str:
+        return _printable(str(path.relative_to(shared)))
+
+    jobs = dict.fromkeys(job for path in paths for job in island_folders(path) or [path])
+    runs = [read_run(job, name_of(job)) for job in jobs]
+    rounds = {name_of(path): found for path in paths if (found := read_rounds(path))}
+    page = _Page(runs, rounds, Plans(cluster, family)).html()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8", errors="replace")
@@ -46,12 +53,14 @@ def _printable(name: str) -> str:
 
 
 class _Page:
-    def __init__(self, runs: Sequence[Run], plans: Plans) -> None:
-        self._runs, self._plans = runs, plans
+    def __init__(
+        self, runs: Sequence[Run], rounds: Mapping[str, list[Round]], plans: Plans
+    ) -> None:
+        self._runs, self._rounds, self._plans = runs, rounds, plans
         self._charts: list[Chart] = []
 
     def html(self) -> str:
-        sections = [self._table(), self._curves(), self._memory()]
+        sections = [self._table(), self._curves(), self._members(), self._memory()]
         sections += [self._details(index, run) for index, run in enumerate(self._runs)]
         template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
         return template.substitute(
@@ -102,6 +111,12 @@ class _Page:
         }
         note = _note(" ".join(words for words, applies in notes.items() if applies))
         return f'<div class="grid">{"".join(figures)}</div>{note}'
+
+    def _members(self) -> str:
+        return "".join(
+            self._figure(members_chart(rounds), "Members of each round", name)
+            for name, rounds in self._rounds.items()
+        )
 
     def _memory(self) -> str:
         bars: list[tuple[str, Mapping[str, int]]] = []

@@ -145,6 +145,7 @@ def settings_of(job: Job, sizes: Sizes, folder: Path) -> Settings:
         "train.micro_batch": sizes.micro_batch,
         "train.global_batch": sizes.global_batch,
         "parallel.stage_layers": sizes.stage_layers,
+        "islands": None,
         # These are sizes for the whole model.
         "parallel.window": None,
         "offload.host_memory": None,

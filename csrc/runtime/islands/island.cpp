@@ -1,0 +1,304 @@
+#include "runtime/islands/island.h"
+
+#include <algorithm>
+#include <array>
+#include <random>
+
+#include "comm/alone.h"
+#include "comm/exchange.h"
+#include "comm/trees.h"
+#include "core/arithmetic.h"
+#include "core/notice.h"
+#include "core/seconds.h"
+#include "runtime/execution/average.h"
+#include "runtime/execution/routers.h"
+#include "runtime/supervision/signals.h"
+#include "storage/file.h"
+#include "storage/json.h"
+
+namespace sennit {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Of its own weights, by an island that has trained on meanwhile, as in Streaming DiLoCo.
+constexpr float kKeptAfterDelay = 0.5F;
+
+/// No name is used twice, since other hosts would remember the directory that it once was.
+std::string make_scratch(World& world, const std::string& job_dir) {
+  return on_first_rank(world, [&] {
+    BestEffort()([&] { remove_path(job_dir + "/drafts"); });
+    std::string scratch = fmt::format("{}/drafts/{:08x}", job_dir, std::random_device()());
+    make_directories(scratch);
+    return scratch;
+  });
+}
+
+json::JsonValue as_json(const Contribution& contribution) {
+  json::JsonValue value{{"tokens", contribution.tokens}};
+  if (contribution.joined_at) value["joined_at"] = *contribution.joined_at;
+  return value;
+}
+
+Contribution as_contribution(int island, const json::JsonValue& value) {
+  Contribution contribution{island, json::count(value, "tokens")};
+  if (value.contains("joined_at")) contribution.joined_at = json::count(value, "joined_at");
+  return contribution;
+}
+
+}  // namespace
+
+Island::Island(Engine& engine, const Config& config, Terms terms, RunRecord& record,
+               std::int64_t last_step, const std::string& job_dir,
+               std::function<void(std::int64_t)> pass_to)
+    : engine_(engine),
+      world_(engine.world),
+      config_(config.islands),
+      index_(config_.index.value_or(0)),
+      record_(record),
+      last_step_(last_step),
+      scratch_(make_scratch(world_, job_dir)),
+      pass_to_(std::move(pass_to)),
+      shared_(engine, config, std::move(terms), record, scratch_),
+      channel_(world_.open_channel()),
+      current_{index_} {
+  if (config_.replay && !replayed(1)) {
+    refuse("islands.replay: {} has no rounds; name the run.dir of islands", *config_.replay);
+  }
+  restore_state();
+  const Anchor& anchor = shared_.anchor();
+  if (taken_up_ > anchor.round()) {
+    refuse("{} has come through round {}, which {} lacks; restore that, or choose a new run.dir",
+           config.job_dir(), taken_up_, config.run.dir);
+  }
+  const bool can_go_on =
+      anchor.round() == taken_up_ || (published_ && anchor.round() == taken_up_ + 1);
+  if (can_go_on) return;
+  join();
+  join_as_logged();
+}
+
+void Island::restore_state() {
+  const auto found = record_.attachments.find(kStateFile);
+  if (found == record_.attachments.end()) return;
+  const json::JsonValue state = json::parse(found->second);
+  taken_up_ = json::count(state, "taken_up");
+  current_ = as_contribution(index_, state.at("current"));
+  if (!state.contains("published")) return;
+  published_ = as_contribution(index_, state.at("published"));
+  published_at_ = json::count(state, "published_at");
+}
+
+void Island::record_state() {
+  json::JsonValue state{{"taken_up", taken_up_}, {"current", as_json(current_)}};
+  if (published_)
+    state.update({{"published", as_json(*published_)}, {"published_at", published_at_}});
+  record_.attachments[kStateFile] = state.dump();
+}
+
+std::string Island::describe() const {
+  std::string text =
+      fmt::format("{} of {}, which meet every {} steps", index_, config_.count, config_.every);
+  if (current_.joined_at > 0 && current_.joined_at == record_.step) {
+    text += fmt::format("; it joins after round {}, at step {}, with a new optimizer state",
+                        shared_.anchor().round(), record_.step);
+  }
+  return text;
+}
+
+std::int64_t Island::end_of_round() const {
+  const std::int64_t start = shared_.anchor().step();
+  return std::min(round_up(start + 1, config_.every), std::max(last_step_, start + 1));
+}
+
+std::int64_t Island::due_step() const {
+  // In a replay, steps beside the exchange would be of no use to an island that is to join again.
+  if (const std::optional<Membership> next = replayed(taken_up_ + 2)) {
+    const Contribution* own = next->find(index_);
+    if (own == nullptr || own->joined_at) return published_at_;
+  }
+  return std::min(published_at_ + config_.delay, std::max(last_step_, published_at_));
+}
+
+std::optional<Membership> Island::replayed(std::int64_t number) const {
+  if (!config_.replay) return std::nullopt;
+  const MeetingPlace log(*config_.replay);
+  const bool is_logged = unpack_value<bool>(
+      on_first_rank(world_, [&] { return pack_value(log.newest_round() >= number); }));
+  return is_logged ? std::optional(shared_.read_round(log, number)) : std::nullopt;
+}
+
+bool Island::sits_out() const {
+  if (published_ || record_.step >= last_step_) return false;
+  const std::optional<Membership> round = replayed(taken_up_ + 1);
+  return round && round->find(index_) == nullptr;
+}
+
+void Island::end_step(std::int64_t counted_tokens) {
+  current_.tokens += counted_tokens;
+  record_state();
+}
+
+Island::Progress Island::settle(bool patient) {
+  for (;;) {
+    if (!published_ && record_.step >= end_of_round()) {
+      published_ = std::exchange(current_, {index_});
+      published_at_ = record_.step;
+      record_state();
+      open_meeting(true);
+    }
+    const bool is_idle = sits_out();
+    if (!published_ && !is_idle) return Progress::settled;
+    if (!meeting_ && shared_.anchor().round() == taken_up_) open_meeting(false);
+    if (!is_idle && record_.step < due_step()) return Progress::settled;
+    if (const Progress progress = await_meeting(patient); progress != Progress::settled) {
+      return progress;
+    }
+    take_up_anchor();
+  }
+}
+
+void Island::open_meeting(bool with_change) {
+  const Clock::time_point began = Clock::now();
+  Meeting::Agenda agenda{shared_.next_round(published_ ? published_at_ : end_of_round()),
+                         {config_.least_members(), config_.wait}};
+  agenda.round.members = {published_.value_or(current_)};
+  agenda.scratch = scratch_;
+  const std::optional<Membership> logged = replayed(agenda.round.number);
+  for (const Contribution& member : logged.value_or(shared_.last_round()).members) {
+    agenda.quorum.expected.insert(member.island);
+  }
+  if (logged) {
+    agenda.quorum.is_exact = true;
+    agenda.quorum.min_count = static_cast<int>(logged->members.size());
+    if (logged->anchor != agenda.round.anchor && world_.rank() == 0) {
+      notify("warning: round {} begins from other bits than in {}; a replay needs its layouts too",
+             logged->number, config_.replay.value_or(""));
+    }
+  }
+  if (with_change) {
+    agenda.change = shared_.anchor().change(config_.compress);
+    agenda.biases = shared_.anchor().local_biases();
+  }
+  const std::scoped_lock lock(mutex_);
+  publication_ = meeting_.emplace(*channel_, shared_.place(), shared_.anchor(), std::move(agenda))
+                     .publication();
+  pending_ = {.idle_seconds = to_seconds(Clock::now() - began)};
+}
+
+void Island::await_publication() {
+  std::unique_lock lock(mutex_);
+  const std::shared_future<void> publication = publication_;
+  lock.unlock();
+  if (publication.valid()) publication.get();
+}
+
+Island::Progress Island::await_meeting(bool patient) {
+  if (!meeting_) return Progress::settled;
+  const Clock::time_point began = Clock::now();
+  std::optional<Progress> progress;
+  while (!progress) {
+    const std::int64_t is_on = meeting_->ends_within(100ms) ? 0 : 1;
+    std::array<std::int64_t, 3> votes{is_on, StopSignals::pending() ? 1 : 0,
+                                      meeting_->lacks_quorum() && !patient ? 1 : 0};
+    world_.sum(votes);
+    if (votes[2] > 0) progress = Progress::lacks_quorum;
+    if (votes[1] > 0) progress = Progress::asked_to_stop;
+    if (votes[0] == 0) progress = Progress::settled;
+  }
+  if (progress == Progress::settled) {
+    const Meeting::Minutes minutes = meeting_->take_minutes();
+    meeting_.reset();
+    pending_.bytes = minutes.bytes_written + (minutes.mean ? minutes.mean->bytes_read : 0);
+    shared_.advance(minutes.round, minutes.mean, minutes.damage);
+  } else if (progress == Progress::lacks_quorum && world_.rank() == 0) {
+    notify("island {} waits at step {}, until islands.min_count, {}, have finished round {}",
+           index_, record_.step, config_.least_members(), taken_up_ + 1);
+  }
+  pending_.idle_seconds += to_seconds(Clock::now() - began);
+  return *progress;
+}
+
+void Island::take_up_anchor() {
+  const Clock::time_point began = Clock::now();
+  const Membership& round = shared_.last_round();
+  const Contribution* own = round.find(index_);
+  // An earlier job of this island may have published another change than this one's state fits.
+  const bool was_member = round.number == taken_up_ + 1 && own != nullptr && published_ == *own;
+  if (was_member) {
+    shared_.anchor().hand_over(record_.step > round.step ? kKeptAfterDelay : 0);
+    begin_round();
+    shared_.store_if_due();
+  } else {
+    if (!config_.replay && world_.rank() == 0) {
+      notify(
+          "warning: island {} was left out of round {}, and joins again; if it is only slower "
+          "than the others, raise islands.wait",
+          index_, taken_up_ + 1);
+    }
+    shared_.catch_up();
+    join();
+  }
+  join_as_logged();
+  // An island that has just started does not, as the others are well into their round by then.
+  together(world_, [&] {
+    if (world_.rank() == 0 && record_.step < last_step_)
+      shared_.place().announce(taken_up_ + 1, index_);
+  });
+
+  result_ = std::exchange(pending_, {});
+  result_->number = round.number;
+  for (const Contribution& member : round.members) result_->members.push_back(member.island);
+  result_->idle_seconds += to_seconds(Clock::now() - began);
+}
+
+void Island::join() {
+  const Anchor& anchor = shared_.anchor();
+  if (record_.step >= round_up(anchor.step() + 1, config_.every)) {
+    fail("round {} ended at step {}, which this island is past; give all islands one length",
+         anchor.round(), anchor.step());
+  }
+  pass_to_(anchor.step());
+  reset_routers(engine_);
+  anchor.hand_over(0);
+  or_end_job(world_, [&] {
+    for (const std::string_view slot : optimizer_slots(engine_)) {
+      load(engine_, slot,
+           [](const Piece&, std::span<float> values) { std::ranges::fill(values, 0); });
+    }
+    start_average(engine_);
+  });
+  record_.updates = record_.skipped_in_a_row = 0;
+  current_ = {index_, 0, record_.step};
+  begin_round();
+}
+
+void Island::join_as_logged() {
+  const std::optional<Membership> logged = replayed(taken_up_ + 1);
+  const Contribution* own = logged ? logged->find(index_) : nullptr;
+  if (own == nullptr || !own->joined_at) return;
+  pass_to_(*own->joined_at);
+  join();
+}
+
+void Island::begin_round() {
+  taken_up_ = shared_.anchor().round();
+  published_.reset();
+  save_routers(engine_, record_.routers);
+  record_state();
+  has_changed_ = true;
+}
+
+void Island::keep_up() {
+  if (config_.replay || published_) return;
+  std::int64_t is_behind = 0;
+  if (world_.rank() == 0 &&
+      to_seconds(Clock::now() - looked_at_) >= polling_interval(config_.wait)) {
+    looked_at_ = Clock::now();
+    BestEffort()([&] { is_behind = shared_.place().newest_round() > taken_up_ ? 1 : 0; });
+  }
+  world_.sum({&is_behind, 1});
+  if (is_behind > 0) take_up_anchor();
+}
+
+}  // namespace sennit
