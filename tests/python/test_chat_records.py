@@ -323,7 +323,7 @@ HALF = [{"type": "text", "text": "A", "weight": 0}, {"type": "text", "text": "B"
     ("record", "cause"),
     [
         ({"question": "Q"}, "needs a value for 'messages'.*it has 'question'"),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "preferences cannot"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "set data.format to preference"),
         ({"conversations": [Q, A, Q], "chosen": A, "rejected": A}, "has 'chosen', 'rejected'"),
         ([Q | {"images": ["a.png"]}, A], "message 1 of 'messages' has 'images'"),
         ({"prompt": [Q, A], "completion": [A]}, "a prefill"),

@@ -238,7 +238,7 @@ def test_a_larger_vocabulary_adds_rows_at_the_mean_of_the_others(family, names):
     for name, grown in zip(names, on_ranks(2, grown_weights, names)[0], strict=True):
         assert np.array_equal(grown[:VOCAB], weights[name])
         assert np.allclose(grown[VOCAB:], weights[name].mean(axis=0), atol=1e-6)
-    with pytest.raises(Refusal, match="under LoRA the new rows would never learn"):
+    with pytest.raises(Refusal, match="under LoRA their rows would never learn"):
         pretrained({"model.vocab": VOCAB + 1, "lora.rank": 2})
     with pytest.raises(Refusal, match=r"is \[101, 32\], but the model needs \[100, 32\]"):
         pretrained({"model.vocab": VOCAB - 1})

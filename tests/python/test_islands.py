@@ -188,6 +188,9 @@ def test_an_island_joins_from_the_newest_anchor_and_a_replay_has_the_same_bits(d
     run_sennit("train", write_config(long), "run.dir=again", "islands.replay=run")
     assert rounds("again") == rounds()
     assert_same_bits(weights("again"), weights("run"))
+    run_sennit("train", "run.yaml", "run.dir=part", "islands.replay=run", "train.stop_at=3")
+    other = run_sennit("train", "part", "train.steps=3", status=2)
+    assert "round 2 cannot be as in run" in other.stderr
 
 
 def test_an_island_that_falls_behind_catches_up_from_the_changes():
@@ -222,6 +225,22 @@ def test_too_few_islands_save_and_wait_and_a_signal_still_stops_them():
     finish(island(0))
     assert members() == [[0, 1]]
     assert_same_bits(weights("run/island-0"), weights("run"))
+
+
+def test_a_run_may_grow_while_an_island_waits_at_its_old_end():
+    write_config({"islands.wait": "0.1s", "train.steps": 1})
+    job = island(0)
+    assert "waits at step 1" in job.stderr.readline()
+    job.send_signal(signal.SIGUSR1)
+    finish(job, 75)
+    run_sennit("train", "run.yaml", "train.steps=4")
+    assert [each["members"][0]["tokens"] for each in rounds()] == 2 * [2 * BATCH * SEQ_LEN]
+
+
+def test_frozen_weights_tie_the_islands_to_one_precision():
+    train_alone(0, {"model.freeze": ["embed.*"], "train.stop_at": 1})
+    with pytest.raises(Refusal, match=r"run\.precision is fp32 there, and bf16 here"):
+        train_alone(1, {"model.freeze": ["embed.*"], "run.precision": "bf16"})
 
 
 def test_a_change_that_is_not_finite_is_never_a_member():
@@ -272,7 +291,8 @@ def test_the_commands_take_a_run_of_islands(capsys):
     settings |= {"data.tokenizer": "bytes"}
     train_alone(0, settings, {"train.stop_at": 3})
     last = train_alone(1, settings)[-1]
-    assert main(["eval", "run"]) == main(["eval", "run/island-1"]) == 0
+    shutil.copytree("run/island-1", "best")
+    assert main(["eval", "run"]) == main(["eval", "best"]) == 0
     assert capsys.readouterr().out.count(f"loss {last.validation_loss:.6f}") == 2
     assert main(["export", "run", "-o", "shared"]) == 0
     assert "exported step 5" in capsys.readouterr().out
@@ -281,6 +301,10 @@ def test_the_commands_take_a_run_of_islands(capsys):
     page = Path("report.html").read_text()
     assert "run/island-0" in page
     assert '"text":[["member","absent","absent"],["absent","joined","member"]]' in page
+
+    assert main(["train", "best"]) == 2
+    assert main(["train", "run/island-0"]) == 0
+    assert "joins after round 3, at step 5" in capsys.readouterr().out
 
     config = write_config(settings, {"run.dir": "new"})
     assert main(["batch", config, "islands.index=1", "--step", "3"]) == 0

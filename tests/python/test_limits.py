@@ -65,6 +65,9 @@ def test_a_config_json_is_held_to_the_limits(theirs, ours):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
 def test_a_huge_file_of_settings_is_refused(name):
+    settings = {"model_type": "llama", "vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1}
+    settings |= {"num_attention_heads": 2, "intermediate_size": 8}
+    Path("config.json").write_text(json.dumps(settings))
     Path("tokenizer.json").write_text("{}")
     with Path(name).open("wb") as sparse:
         sparse.truncate(8 << 30)

@@ -192,9 +192,12 @@ def test_an_adapter_never_replaces_a_model():
     publish()
     tuned().close()
     before = files(FOLDER)
-    with pytest.raises(Refusal, match="a model and an adapter need a folder each"):
+    with pytest.raises(Refusal, match="has the run's frozen weights"):
         export("tuned", FOLDER, None, adapter=True)
     assert files(FOLDER) == before
+    export("tuned", Path("merged"), None)
+    with pytest.raises(Refusal, match="a model and an adapter need a folder each"):
+        export("tuned", Path("merged"), None, adapter=True)
     with pytest.raises(Refusal, match="trained without lora"):
         export("run", Path("adapter"), None, adapter=True)
 

@@ -135,7 +135,8 @@ def test_a_service_that_never_answers_holds_up_neither_a_step_nor_the_end(monkey
 def steps_that_take(*seconds):
     same = {"loss": 1.5, "grad_norm": 1, "lr": 0.1, "tokens_per_second": 9000}
     same |= {"skipped": False, "passed_over": False, "validation_loss": 2.5}
-    same |= {"validation_losses": {}, "validation_loss_ema": None}
+    same |= {"validation_losses": {}, "validation_loss_ema": None, "validation_metrics": {}}
+    same |= {"initial_validation_loss": None, "mfu": None, "metrics": {}}
     return [SimpleNamespace(step=i, step_seconds=s, **same) for i, s in enumerate(seconds, 1)]
 
 

@@ -94,7 +94,7 @@ ChangeWriter Anchor::change(Compression compression) const {
       std::vector<float> values = cut(weights_, owned.piece);
       std::ranges::transform(values, fetch(engine_, owned), values.begin(), std::minus());
       if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-        fail("{} is not finite, so this island leaves the run; the same command rejoins it",
+        fail("{} is not finite, so this island stops; remove its directory to join afresh",
              owned.piece.parameter);
       }
       change.add(owned.piece.parameter, owned.piece.box, values);

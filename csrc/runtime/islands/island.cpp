@@ -57,6 +57,7 @@ Island::Island(Engine& engine, const Config& config, Terms terms, RunRecord& rec
       index_(config_.index.value_or(0)),
       record_(record),
       last_step_(last_step),
+      stop_at_(config.train.stop_at.value_or(last_step)),
       scratch_(make_scratch(world_, job_dir)),
       pass_to_(std::move(pass_to)),
       shared_(engine, config, std::move(terms), record, scratch_),
@@ -73,9 +74,24 @@ Island::Island(Engine& engine, const Config& config, Terms terms, RunRecord& rec
   }
   const bool can_go_on =
       anchor.round() == taken_up_ || (published_ && anchor.round() == taken_up_ + 1);
-  if (can_go_on) return;
-  join();
-  join_as_logged();
+  if (!can_go_on) {
+    join();
+    join_as_logged();
+  } else if (anchor.round() == taken_up_) {
+    fit_to_length();
+  }
+}
+
+/// Changes to different steps would never meet, so all islands follow the run's present length.
+void Island::fit_to_length() {
+  const std::int64_t reached = published_ ? published_at_ : record_.step;
+  if (reached > end_of_round()) {
+    refuse("island {} is at step {}, past the run's last; raise train.steps", index_, reached);
+  }
+  if (!published_ || reached == end_of_round()) return;
+  current_ = *published_;
+  published_.reset();
+  record_state();
 }
 
 void Island::restore_state() {
@@ -131,7 +147,7 @@ std::optional<Membership> Island::replayed(std::int64_t number) const {
 bool Island::sits_out() const {
   if (published_ || record_.step >= last_step_) return false;
   const std::optional<Membership> round = replayed(taken_up_ + 1);
-  return round && round->find(index_) == nullptr;
+  return round && round->find(index_) == nullptr && round->step <= stop_at_;
 }
 
 void Island::end_step(std::int64_t counted_tokens) {
@@ -142,14 +158,16 @@ void Island::end_step(std::int64_t counted_tokens) {
 Island::Progress Island::settle(bool patient) {
   for (;;) {
     if (!published_ && record_.step >= end_of_round()) {
+      open_meeting(current_, record_.step, true);
       published_ = std::exchange(current_, {index_});
       published_at_ = record_.step;
       record_state();
-      open_meeting(true);
     }
     const bool is_idle = sits_out();
     if (!published_ && !is_idle) return Progress::settled;
-    if (!meeting_ && shared_.anchor().round() == taken_up_) open_meeting(false);
+    if (!meeting_ && shared_.anchor().round() == taken_up_) {
+      open_meeting(published_.value_or(current_), end_of_round(), false);
+    }
     if (!is_idle && record_.step < due_step()) return Progress::settled;
     if (const Progress progress = await_meeting(patient); progress != Progress::settled) {
       return progress;
@@ -158,17 +176,23 @@ Island::Progress Island::settle(bool patient) {
   }
 }
 
-void Island::open_meeting(bool with_change) {
+void Island::open_meeting(const Contribution& own, std::int64_t step, bool with_change) {
   const Clock::time_point began = Clock::now();
-  Meeting::Agenda agenda{shared_.next_round(published_ ? published_at_ : end_of_round()),
-                         {config_.least_members(), config_.wait}};
-  agenda.round.members = {published_.value_or(current_)};
+  Meeting::Agenda agenda{shared_.next_round(step), {config_.least_members(), config_.wait}};
+  agenda.round.members = {own};
   agenda.scratch = scratch_;
   const std::optional<Membership> logged = replayed(agenda.round.number);
   for (const Contribution& member : logged.value_or(shared_.last_round()).members) {
     agenda.quorum.expected.insert(member.island);
   }
   if (logged) {
+    const Contribution* wanted = logged->find(index_);
+    if (logged->step != step || (with_change && wanted != nullptr && *wanted != own)) {
+      refuse(
+          "round {} cannot be as in {}: a replay needs that run's config, one length throughout, "
+          "and no failure of its own",
+          logged->number, config_.replay.value_or(""));
+    }
     agenda.quorum.is_exact = true;
     agenda.quorum.min_count = static_cast<int>(logged->members.size());
     if (logged->anchor != agenda.round.anchor && world_.rank() == 0) {

@@ -59,12 +59,13 @@ class Island {
 
   void restore_state();
   void record_state();
+  void fit_to_length();
   std::int64_t end_of_round() const;
   /// The step after which the round that has been published is taken up.
   std::int64_t due_step() const;
   std::optional<Membership> replayed(std::int64_t number) const;
   bool sits_out() const;
-  void open_meeting(bool with_change);
+  void open_meeting(const Contribution& own, std::int64_t step, bool with_change);
   Progress await_meeting(bool patient);
   void take_up_anchor();
   void join();
@@ -76,7 +77,7 @@ class Island {
   const IslandsConfig config_;
   const int index_;
   RunRecord& record_;
-  const std::int64_t last_step_;
+  const std::int64_t last_step_, stop_at_;  ///< of the run, and of this job
   const std::string scratch_;
   const std::function<void(std::int64_t)> pass_to_;
   SharedRun shared_;

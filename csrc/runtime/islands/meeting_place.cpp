@@ -165,8 +165,13 @@ void MeetingPlace::remove_changes_before(std::int64_t number) const {
 }
 
 std::optional<std::int64_t> MeetingPlace::newest_anchor_step() const {
-  const std::vector<std::int64_t> steps = committed_steps(directory_);
-  return steps.empty() ? std::nullopt : std::optional(steps.front());
+  for (;;) {
+    const std::vector<std::string> listed = list_directory(checkpoints_directory(directory_));
+    const std::vector<std::int64_t> steps = committed_steps(directory_);
+    if (!steps.empty()) return steps.front();
+    // All that were listed may have given way to newer ones meanwhile.
+    if (listed == list_directory(checkpoints_directory(directory_))) return std::nullopt;
+  }
 }
 
 void MeetingPlace::publish_anchor(const std::string& draft, std::int64_t step) const {

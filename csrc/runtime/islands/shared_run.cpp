@@ -86,7 +86,9 @@ bool SharedRun::load(std::int64_t after) {
       });
     } catch (const Error&) {
       // A newer anchor may have taken its place meanwhile.
-      if (std::exchange(step, newest_stored_step().value_or(step)) == step) throw;
+      const std::int64_t newer = newest_stored_step().value_or(step);
+      if (newer == step) throw;
+      step = newer;
       continue;
     }
     checksum_ = anchor_.checksum();

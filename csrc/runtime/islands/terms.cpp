@@ -1,5 +1,6 @@
 #include "runtime/islands/terms.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "config/load.h"
@@ -7,7 +8,7 @@
 
 namespace sennit {
 
-Terms terms_of(const Config& config, std::span<const Ingredient> training) {
+Terms terms_of(const Config& config, const Engine& engine, std::span<const Ingredient> training) {
   const nlohmann::json all = nlohmann::json::parse(to_json(config));
   Terms terms;
   for (const std::string key :
@@ -16,6 +17,11 @@ Terms terms_of(const Config& config, std::span<const Ingredient> training) {
         "train.batch_schedule"}) {
     const std::size_t dot = key.find('.');
     terms[key] = all.at(key.substr(0, dot)).at(key.substr(dot + 1)).dump();
+  }
+  // Frozen weights have no fp32 copy, so an anchor has them as its writer rounded them.
+  const auto is_rounded = [](const Parameter& it) { return it.frozen && it.saved == Saved::whole; };
+  if (std::ranges::any_of(engine.model().parameters, is_rounded)) {
+    terms["run.precision"] = name_of(engine.layout().target.dtype);
   }
   // Islands may find the same data at different paths.
   std::string sources;

@@ -13,8 +13,8 @@ void Trainer::join_islands(bool is_resumed) {
     sources = data_.training->blend().ingredients();
     if (!is_resumed) data_.training->advance(record_.sources, samples_of_other_islands(config_, 0));
   }
-  Island& island = island_.emplace(engine_, config_, terms_of(config_, sources), record_, steps_,
-                                   run_dir_, [this](std::int64_t step) { pass_to(step); });
+  Island& island = island_.emplace(engine_, config_, terms_of(config_, engine_, sources), record_,
+                                   steps_, run_dir_, [this](std::int64_t step) { pass_to(step); });
   note("island", island.describe());
   await_islands(island.settle(false));
 }

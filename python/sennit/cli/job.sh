@@ -43,7 +43,8 @@ srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=0 --wait=60 --export=ALL
   "$sennit_python" -P -m sennit train "$sennit_job/config.yaml" || status=$?
 
 if ((status == 0 || status == 2)); then exit $status; fi  # finished, or refused
-if [[ $status == 75 && $(last_step) != "$before" ]]; then
+# An island may have spent its whole time waiting for the others.
+if [[ $status == 75 && ($(last_step) != "$before" || -n ${sennit_island:-}) ]]; then
   rm -f "$sennit_job/failures"
   sennit_requeue $status
 fi

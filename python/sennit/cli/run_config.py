@@ -14,14 +14,28 @@ def read_for_training(name: str, overrides: Sequence[str]) -> Config:
             f"{name} is one step of a run; to go on from it, give a config, a new run.dir and "
             f"checkpoint.load={name}"
         )
-    return _read(name, {"run.dir": name}, overrides)
+    config = _read(name, {"run.dir": name}, overrides)
+    if config["islands.index"] is None or not _is_one_jobs(name) or config["run.dir"] != name:
+        return config
+    folder, own_name = Path(name).resolve(), Path(config._job_dir).name
+    if folder.name != own_name:
+        raise Refusal(f"{name} is an island's, which trains only as {own_name} within its run.dir")
+    return _read(name, {"run.dir": str(folder.parent)}, overrides)
 
 
 def read_for_evaluation(name: str, overrides: Sequence[str]) -> Config:
-    if (run := _run_of_step(name)) is None:
+    run = _run_of_step(name)
+    if _is_one_jobs(run or name):
+        overrides = ["islands=null", *overrides]
+    if run is None:
         return _read(name, {"run.dir": name}, overrides)
     # No directory has that name, so this is a branch without checkpoints of its own.
     return _read(run, {"run.dir": name, "checkpoint.load": name}, overrides)
+
+
+def _is_one_jobs(name: str) -> bool:
+    """The directory that islands share has no record of a job."""
+    return Path(name, "run.json").exists()
 
 
 def _run_of_step(name: str) -> str | None:
@@ -40,19 +54,9 @@ def _read(name: str, paths: dict[str, str], overrides: Sequence[str]) -> Config:
     # The step to stop at was one job's, and not the run's.
     settings = {key: literal(path) for key, path in paths.items()} | {"train.stop_at": None}
     config = read_config(str(file), [*as_overrides(settings), *overrides])
-    if config["islands.index"] is not None and config["run.dir"] == name:
-        config = _of_whole_run(config, file, [*as_overrides(settings), *overrides])
     family = config["model.family"]
     is_named = any(word.startswith("model.family=") for word in overrides)
     if family not in (None, *FAMILIES) and not is_named:
         # A run directory is data, and never chooses code to run.
         raise Refusal(f"this run's model is defined by a file; add model.family={family} to run it")
     return config
-
-
-def _of_whole_run(config: Config, file: Path, overrides: Sequence[str]) -> Config:
-    """An island's own directory lies within its `run.dir`."""
-    folder = file.parent.resolve()
-    if folder.name != f"island-{config['islands.index']}":
-        return config
-    return read_config(str(file), [*overrides, *as_overrides({"run.dir": literal(folder.parent)})])

@@ -74,7 +74,7 @@ def _queue(
     files["config.yaml"] = str(read_config(path, [*overrides, *pins])).encode()
     if request.setup is not None:
         files["setup.sh"] = read_bytes(request.setup)
-    script = _script(request, allocation, run_dir, folder)
+    script = _script(request, allocation, run_dir, folder, index)
     files[_SCRIPT] = script.encode(errors="surrogateescape")
 
     # What comes from the user goes in as arguments, since an #SBATCH line has no safe quoting.
@@ -157,7 +157,9 @@ def _imported_from(folder: Path) -> list[Path]:
     return found
 
 
-def _script(request: Request, allocation: Allocation, run_dir: Path, folder: Path) -> str:
+def _script(
+    request: Request, allocation: Allocation, run_dir: Path, folder: Path, island: int | None
+) -> str:
     options = [f"--nodes={request.nodes}", f"--signal=USR1@{request.notice}", "--requeue"]
     if request.ranks_per_node is not None:
         options.append(f"--ntasks-per-node={request.ranks_per_node}")
@@ -169,6 +171,8 @@ def _script(request: Request, allocation: Allocation, run_dir: Path, folder: Pat
         "python": sys.executable,
         "restarts": request.restarts,
     }
+    if island is not None:
+        variables["island"] = island
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {option}" for option in options),

@@ -50,12 +50,10 @@ class Decoder:
     ) -> Iterator[int]:
         """The new tokens, up to the first that is one of `stops`."""
         ids, dice, self._cached = list(prompt), np.random.default_rng(seed), 0
-        first = max(len(ids) - self._context, 0)
         for _ in range(most):
-            if len(ids) - first > self._context:
-                # Half of the context goes at once, so that the cache is seldom made again.
-                first, self._cached = len(ids) - (self._context + 1) // 2, 0
-            if (drawn := sampling.draw(self._next_logits(ids[first:]), dice)) in stops:
+            if len(ids) > self._context:
+                self._cached = 0  # the window has moved, and with it every position
+            if (drawn := sampling.draw(self._next_logits(ids[-self._context :]), dice)) in stops:
                 return
             ids.append(drawn)
             yield drawn
