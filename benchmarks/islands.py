@@ -34,6 +34,7 @@ with sennit.Trainer(read_config("run.yaml", sys.argv[2:])) as trainer:
         time.sleep(float(sys.argv[1]))
         trainer.step()
 """
+VARIANTS = ["", "delay=5", "outer_lr=1 outer_momentum=0.5"]
 Fields = dict[str, Any]
 
 
@@ -152,8 +153,8 @@ def useful(folder: Path, arguments: argparse.Namespace) -> None:
     for count in (1, arguments.islands):
         place = folder / str(count)
         place.mkdir()
-        islands = {"count": count, "every": every, "wait": f"{pace}s"} if count > 1 else {}
-        write_job(place, islands=islands, checkpoint={"every": every})
+        islands = {"count": count, "every": every, "wait": f"{pace}s", "delay": arguments.delay}
+        write_job(place, islands=islands if count > 1 else {}, checkpoint={"every": every})
         jobs = [Job(place, pace, [f"islands.index={k}"] * (count > 1)) for k in range(count)]
 
         def steps_done(place: Path = place, count: int = count) -> float:
@@ -212,8 +213,9 @@ def main() -> None:
     of[failures].add_argument("--seed", type=int, default=1)
     of[useful].add_argument("--count", type=int, default=6, help="of failures")
     of[useful].add_argument("--islands", type=int, default=12)
+    of[useful].add_argument("--delay", type=int, default=2)
     of[text].add_argument("text", type=Path)
-    of[text].add_argument("variants", nargs="*", default=["", "delay=5"], help="keys of islands")
+    of[text].add_argument("variants", nargs="*", default=VARIANTS, help="keys of islands")
     of[text].add_argument("--steps", type=int, default=4000)
     for run, command in of.items():
         command.set_defaults(run=run)

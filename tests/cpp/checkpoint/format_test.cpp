@@ -194,9 +194,9 @@ TEST_CASE("a newer format is refused as such, and a resume does not pass over it
   save(scratch.path(), record_at(1));
   save(scratch.path(), record_at(2));
   put(manifest_path(step_directory(scratch.path(), 2)),
-      sealed(R"("format":"sennit-checkpoint","version":2})"));
+      sealed(R"("format":"sennit-checkpoint","version":3})"));
   const Resumed resumed = resume(scratch.path(), {2, 1});
-  CHECK_THAT(resumed.thrown, mentions("refused: ") && mentions("version 2") && mentions("upgrade"));
+  CHECK_THAT(resumed.thrown, mentions("refused: ") && mentions("version 3") && mentions("upgrade"));
   CHECK(resumed.warnings.empty());
 }
 
