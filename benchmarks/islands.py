@@ -153,7 +153,12 @@ def useful(folder: Path, arguments: argparse.Namespace) -> None:
     for count in (1, arguments.islands):
         place = folder / str(count)
         place.mkdir()
-        islands = {"count": count, "every": every, "wait": f"{pace}s", "delay": arguments.delay}
+        islands = {
+            "count": count,
+            "every": every,
+            "wait": f"{3 * pace:g}s",
+            "delay": arguments.delay,
+        }
         write_job(place, islands=islands if count > 1 else {}, checkpoint={"every": every})
         jobs = [Job(place, pace, [f"islands.index={k}"] * (count > 1)) for k in range(count)]
 

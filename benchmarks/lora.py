@@ -73,7 +73,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="an interpreter that has transformers and PEFT")
     parser.add_argument("text", type=Path, help="English prose, of 20,000 words or more")
-    parser.add_argument("--modes", nargs="+", default=["eager", "compile"])
+    parser.add_argument(
+        "--modes", nargs="+", default=["eager"], help="or compile, which is slow to start"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print_header("peer", "answer tokens/s", "the peer's", "speed", "peak memory")
