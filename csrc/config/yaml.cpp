@@ -256,8 +256,9 @@ std::string explain(const std::string& message) {
            "; check the indentation, that each key has ': ', and that comments start with #";
   }
   if (message == messages::UNKNOWN_TOKEN) {
-    return message + "; remove a ``` fence, and quote text that starts with @ or `, or that has a ? "
-                     "inside brackets";
+    return message +
+           "; remove a ``` fence, and quote text that starts with @ or `, or that has a ? "
+           "inside brackets";
   }
   if (message == messages::END_OF_MAP_FLOW || message == messages::END_OF_SEQ_FLOW) {
     return message + "; close each bracket, and inside one put a ${VARIABLE} in quotes";

@@ -91,8 +91,8 @@ TEST_CASE_METHOD(Configs, "a key that does not exist is refused with the nearest
                mentions(fmt::format("{} is not a key; the nearest is {}", typed, meant)));
   }
   CHECK_THAT(refusal(kLeast, {"optimizer.learning_rate=1"}), mentions("name, lr, betas"));
-  CHECK_THAT(refusal(kLeast, {"parallel.weather=2"}),
-             mentions("parallel.weather is not a key; the keys here are "));
+  CHECK_THAT(refusal(kLeast, {"parallel.xylophone=2"}),
+             mentions("parallel.xylophone is not a key; the keys here are "));
   const std::string group = refusal(kLeast, {"optimizer.groups=[{lr_scal: 2}]"});
   CHECK_THAT(group, mentions("the nearest is optimizer.groups[0].lr_scale"));
   CHECK_THAT(group, mentions("optimizer.groups[0].match is required"));
