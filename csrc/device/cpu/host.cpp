@@ -1,5 +1,6 @@
 #include "device/cpu/host.h"
 
+#include <malloc.h>
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -110,6 +111,9 @@ std::int64_t available_memory(const std::string& root) {
 }
 
 std::int64_t resident_memory() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);  // or what compiling has freed would count too
+#endif
   const auto kib = read_number("/proc/self/status", "VmRSS:");
   if (!kib) fail("cannot read VmRSS from /proc/self/status");
   return *kib * kKiB;

@@ -1,6 +1,5 @@
 """The frozen weights that a LoRA checkpoint names, and does not hold."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sennit import _core
@@ -27,6 +26,8 @@ def describe(folder: Path) -> BaseWeights:
 @asked_once
 def _digest_of_weights(folder: str) -> str:
     """Of every byte, since a model that was tuned from this one may differ in few."""
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(_READERS) as pool:
         files = map(str, weight_files(Path(folder)))
         return digest_of(list(pool.map(_core.checksum_of_file, files)))

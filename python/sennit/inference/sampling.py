@@ -14,7 +14,7 @@ class Sampling:
     top_k: int
     top_p: float
 
-    def draw(self, logits: NDArray[np.float32], dice: np.random.Generator) -> int:
+    def draw(self, logits: NDArray[np.float32], dice: "np.random.Generator") -> int:
         floor = np.partition(logits, -min(self.top_k, len(logits)))[-min(self.top_k, len(logits))]
         [contenders] = np.nonzero(logits >= floor)
         likeliest = contenders[np.argsort(-logits[contenders], kind="stable")[: self.top_k]]

@@ -31,7 +31,8 @@ class Draws:
             refuse("an initialiser's std is at least 0, and its low is at most its high")
 
 
-OwnValues: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
+# In quotes, since importing numpy.random would cost every rank 3 MiB.
+OwnValues: TypeAlias = Callable[["np.random.Generator", tuple[int, ...]], ArrayLike]
 Initialiser: TypeAlias = Draws | OwnValues
 
 

@@ -106,6 +106,6 @@ class GatedDeltaNet(Module):
         return self.out(self.norm(mixed) * silu(self.gate(x)))
 
 
-def _spread_rates(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+def _spread_rates(random: "np.random.Generator", shape: tuple[int, ...]) -> np.ndarray:
     """Some heads start with a long memory, and most with a short one."""
     return np.log(random.uniform(0.01, 16, shape))
