@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -29,10 +30,10 @@ def report(*words):
     """The text of the page's body, and its charts by their titles."""
     assert main(["report", *words]) == 0
     page = Path("report.html").read_text()
-    body = page[page.index("<body>") : page.index("<script>")]
+    body = page[page.index("<body>") : page.index("<script>")].replace("<wbr>", "")
     charts = json.loads(re.search(r"^const charts = (.*);$", page, re.MULTILINE)[1])
     titles = re.findall("<figcaption>(.*?) <span>", body)
-    return html.unescape(re.sub("<.*?>", " ", body)), dict(zip(titles, charts, strict=True))
+    return html.unescape(re.sub(r"(<.*?>|\s)+", " ", body)), dict(zip(titles, charts, strict=True))
 
 
 def write_metrics(run, lines):
@@ -97,6 +98,82 @@ def test_each_routers_load_is_drawn():
             assert row == pytest.approx([line[field][router] for line in metrics()], rel=1e-5)
 
 
+def test_a_sweep_is_ranked_with_its_settings_and_branches():
+    common = {"data.validation": "validation", "train.eval_every": 2, "checkpoint.every": 4}
+    common |= {"log.parameter_norms_every": 2}
+    train(common, {"run.dir": "old/slow", "optimizer.lr": 1e-5})
+    train(common, {"run.dir": "old/fast", "debug.check_finite": True})
+    train(common, {"run.dir": "old/on", "checkpoint.load": "old/fast@4", "train.steps": 8})
+    Path("old").rename("moved")
+    text, charts = report("moved/slow", "moved/fast", "moved/on", "--cluster", "dgx-h100")
+
+    logs = {name: metrics(f"moved/{name}") for name in ("slow", "fast", "on")}
+    best, second, _ = sorted(logs, key=lambda name: logs[name][-1]["validation_loss"])
+    loss = logs[best][-1]["validation_loss"]
+    assert re.search(f"{best} has the lowest validation loss: {loss:#.5g}, .* below {second}", text)
+    assert "different numbers of tokens" in text
+    assert "run optimizer.lr train.steps validation" in text and "slow 1.0e-05 6" in text
+    assert "on from fast at step 4 0.01 8" in text
+    assert "Other settings that differ (1)" in text and "debug.check_finite" in text
+
+    _, fast, branch, fork = charts["Validation loss"]["data"]
+    assert (fast["x"], branch["x"], fork["x"]) == ([2, 4, 6], [6, 8], [4, 6])
+    assert fork["y"] == [fast["y"][1], branch["y"][0]]
+    assert fast["tokens"] == [line["tokens"] for line in logs["fast"][1::2]]
+    norms = logs["on"][-1]["weight_norms"]
+    total = part(charts["Weight norm"], "on")["y"][-1]
+    assert total == pytest.approx(math.hypot(*norms.values()), rel=1e-5)
+    [heatmap] = charts["Weight norms"]["data"]
+    drawn = {name: row[-1] for name, row in zip(heatmap["y"], heatmap["customdata"], strict=True)}
+    assert drawn == pytest.approx(norms, rel=1e-2)
+
+
+def test_a_run_that_diverged_does_not_win_by_an_earlier_step():
+    for name, losses in {"diverged": [1.0, None], "steady": [3.0, 2.0]}.items():
+        write_metrics(name, [{"step": i + 1, "validation_loss": x} for i, x in enumerate(losses)])
+    write_metrics("unvalidated", [{"step": 1, "loss": 0.5}, {"step": 2, "loss": None}])
+    text, _ = report("unvalidated", "diverged", "steady")
+    assert "steady has the lowest validation loss: 2.0000." in text
+    assert "diverged not finite 1.0000 at 1 2 unvalidated its last loss is not finite" in text
+    assert "has the lowest" not in report("steady")[0]
+
+
+def test_without_validation_one_lucky_batch_does_not_win():
+    for name, (usual, last) in {"lucky": (3.0, 1.0), "steady": (2.0, 2.0)}.items():
+        losses = [usual] * 99 + [last]
+        write_metrics(name, [{"step": i + 1, "loss": loss} for i, loss in enumerate(losses)])
+    text, charts = report("lucky", "steady")
+    assert "steady has the lowest training loss: 2.0000, which is 0.6 below lucky" in text
+    assert list(charts) == ["Loss"]
+
+
+def test_each_metric_and_validation_set_has_a_panel():
+    first = {"step": 1, "initial_validation_loss": 4, "model/z": -1, "gradient_norms": {"w": 0}}
+    last = {"step": 2, "validation_loss": 3, "validation_losses": {"code": 2, "web": 4}}
+    last |= {"model/z": 1, "validation/accuracy": 0.5, "gradient_norms": {"w": None}}
+    write_metrics("run", [first, last])
+    _, charts = report("run")
+    assert charts.pop("Gradient norms")["data"][0]["customdata"] == [[0, None]]
+    assert {title: [part(each, "run")[k] for k in "xy"] for title, each in charts.items()} == {
+        "Validation loss": [[0, 2], [4, 3]],
+        "Validation loss on code": [[2], [2]],
+        "Validation loss on web": [[2], [4]],
+        "validation/accuracy": [[2], [0.5]],
+        "model/z": [[1, 2], [-1, 1]],
+    }
+
+
+def test_keys_that_a_release_did_not_know_are_no_difference():
+    shutil.copytree(Path(__file__).parent / "released/run", "old")
+    shutil.copytree("old", "new")
+    about = json.loads(Path("new/run.json").read_text())
+    about["config"] = about["config"].replace("  seed: 7\n", "  seed: 8\n  fp8_scaling: auto\n")
+    Path("new/run.json").write_text(json.dumps(about))
+    text, _ = report("old", "new", "--cluster", "dgx-h100")
+    assert "run run.seed validation" in text and "which is level with new" in text
+    assert "Other settings" not in text
+
+
 def test_a_long_run_is_thinned_and_keeps_its_spikes_and_skips():
     lines = [{"step": step, "loss": 2.0, "skipped": False} for step in range(1, 30_001)]
     lines[12_344]["loss"] = 9.0
@@ -107,7 +184,7 @@ def test_a_long_run_is_thinned_and_keeps_its_spikes_and_skips():
     with Path("long/metrics.jsonl").open("a") as file:
         file.write('{"step": 30001, "lo')  # as a live job may have left it
     text, charts = report("long", "empty")
-    band, line, crosses, _ = charts["Loss"]["data"]
+    band, line, crosses = charts["Loss"]["data"]
     assert (len(line["x"]), set(line["y"]), max(band["y"])) == (1000, {2.0, None}, 9.0)
     assert crosses["x"][0] == 20_001
     assert sum(int(words.split()[0]) for words in crosses["text"]) == 100
@@ -182,8 +259,19 @@ def test_refusals(capsys, file, text, words, said):
 @pytest.mark.skipif(BROWSER is None, reason="Chromium is not installed")
 def test_a_browser_draws_every_chart_and_names_stay_text(workspace):
     train({"run.dir": AWKWARD.replace("$", "$$"), "debug.trace_steps": [2]})
-    write_metrics("diverged", [{"step": 1, "loss": None, "grad_norm": None, "skipped": True}])
+    diverged = {"step": 1, "loss": None, "grad_norm": None, "skipped": True}
+    write_metrics("diverged", [diverged | {f"model/{AWKWARD}": 1, "weight_norms": {AWKWARD: 1}}])
     _, charts = report(AWKWARD, "diverged", "--cluster", "dgx-h100")
+    use_the_controls = """<script>
+      document.querySelectorAll("details").forEach(each => each.open = true);
+      control("unit").value = "tokens";
+      control("log-x").checked = control("log-y").checked = true;
+      drawCurves();
+      drawUnfolded();
+      Plotly.Fx.hover(places[0], [{curveNumber: 0, pointNumber: 2}]);
+    </script>"""
+    with Path("report.html").open("a") as file:
+        file.write(use_the_controls)
     options = [
         "--headless",
         "--no-sandbox",
@@ -197,8 +285,9 @@ def test_a_browser_draws_every_chart_and_names_stay_text(workspace):
     browser = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True)
     assert "CONSOLE" not in browser.stderr  # no exception, and no request that the page forbids
     body = browser.stdout[browser.stdout.index("<body>") : browser.stdout.index("<script>")]
-    assert body.count('class="cartesianlayer"') == len(charts) == 7
+    assert body.count('class="cartesianlayer"') == len(charts) == 10
     assert len(re.findall('class="js-line"', body)) >= 4 and 'class="trace bars"' in body
     shown = [html.unescape(words) for words in re.findall(r">([^<>]+)</text>", body)]
-    assert shown.count(AWKWARD) == 4  # in each curve's legend
+    assert shown.count(AWKWARD) == 2  # The hint has the run's name, and a row the parameter's.
+    assert shown.count("tokens") == 6
     assert "<img" not in re.sub('="[^"]*"', "", body)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from sennit._core import format_bytes
-from sennit.report.charts import Chart, chart, colour, text
+from sennit.report.charts import Chart, axis_title, chart, colour, text
 
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
 
@@ -37,7 +37,7 @@ def memory_chart(bars: Sequence[tuple[str, Mapping[str, int]]]) -> Chart:
     y = {"tickvals": list(range(len(bars))), "ticktext": labels, "range": [len(bars) - 0.5, -0.5]}
     return chart(
         data,
-        {"title": {"text": _UNITS[power], "standoff": 4}},
+        axis_title(_UNITS[power]),
         y | {"showgrid": False, "fixedrange": True},
         80 + 32 * len(bars),
         barmode="stack",

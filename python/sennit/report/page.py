@@ -7,21 +7,28 @@ from html import escape
 from pathlib import Path
 from string import Template
 
-import numpy as np
 from plotly.offline import get_plotlyjs
 
 from sennit._core import Cluster, Refusal
-from sennit.planner.plan import read_cluster
-from sennit.report import experts
-from sennit.report.charts import Chart, colour, shorten
-from sennit.report.curves import MOST_POINTS, TITLES, curve_chart
+from sennit.planner.plan import Plan, read_cluster
+from sennit.report.charts import Chart, shorten
+from sennit.report.curves import MOST_POINTS, curve_chart, panels
+from sennit.report.heatmaps import members_chart, run_heatmaps
+from sennit.report.markup import folded, grid, label, note
 from sennit.report.memory import memory_chart
 from sennit.report.planned import Plans
-from sennit.report.rounds import Round, island_folders, members_chart, read_rounds
-from sennit.report.runs import Column, Job, Run, damaged, read_run
+from sennit.report.ranking import ranking
+from sennit.report.runs import Job, Rounds, Run, island_folders, read_rounds, read_run, reading
 from sennit.report.timeline import Timeline
 
-_HEADINGS = ("run", "ranks", "steps", "skipped", "tokens", "loss", "validation", "tokens/s")
+_CONTROLS = """<div class="options">
+<label>Smoothing <input id="smoothing" type="range" min="0" max="20" value="8">
+<output></output></label>
+<label>x <select id="unit"><option>step</option><option>tokens</option></select></label>
+<label><input id="log-x" type="checkbox">log x</label>
+<label><input id="log-y" type="checkbox">log y</label>
+<label><input id="clip" type="checkbox" checked>clip the first losses</label>
+</div>"""
 _MOST_ON_ONE_SCALE = 5
 
 
@@ -39,7 +46,7 @@ def write_report(
     jobs = dict.fromkeys(job for path in paths for job in island_folders(path) or [path])
     runs = [read_run(job, name_of(job)) for job in jobs]
     rounds = {name_of(path): found for path in paths if (found := read_rounds(path))}
-    page = _Page(runs, rounds, Plans(cluster, family)).html()
+    page = _Page(runs, rounds, Plans(cluster, family)).html(compete=len(paths) > 1)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8", errors="replace")
@@ -53,19 +60,23 @@ def _printable(name: str) -> str:
 
 
 class _Page:
-    def __init__(
-        self, runs: Sequence[Run], rounds: Mapping[str, list[Round]], plans: Plans
-    ) -> None:
+    def __init__(self, runs: Sequence[Run], rounds: Mapping[str, Rounds], plans: Plans) -> None:
         self._runs, self._rounds, self._plans = runs, rounds, plans
         self._charts: list[Chart] = []
 
-    def html(self) -> str:
-        sections = [self._table(), self._curves(), self._members(), self._memory()]
-        sections += [self._details(index, run) for index, run in enumerate(self._runs)]
-        template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    def html(self, *, compete: bool) -> str:
+        sections = [ranking(self._runs, compete=compete)]
+        sections += [self._curves(), self._members(), self._memory()]
+        sections += [
+            folded(f"<h2>{label(index, run.name)}</h2>", self._details(run), is_open=not compete)
+            for index, run in enumerate(self._runs)
+        ]
+        here = Path(__file__).parent
+        template = Template((here / "page.html").read_text(encoding="utf-8"))
         return template.substitute(
             title=escape(", ".join(run.name for run in self._runs)),
             body="\n".join(f"<section>{section}</section>" for section in sections if section),
+            script=(here / "page.js").read_text(encoding="utf-8"),
             library=get_plotlyjs(),
             # Without a "<", no text can end the script.
             charts=json.dumps(self._charts, separators=(",", ":")).replace("<", "\\u003c"),
@@ -77,40 +88,21 @@ class _Page:
         place = f'<div class="chart" data-chart="{len(self._charts) - 1}"></div>'
         return f"<figure>{caption}{place}</figure>"
 
-    def _table(self) -> str:
-        rows = ["".join(f"<th>{heading}</th>" for heading in _HEADINGS)]
-        for index, run in enumerate(self._runs):
-            metrics = run.metrics
-            throughputs = _known(metrics["tokens_per_second"])
-            cells = (
-                _name(index, run),
-                f"{run.job.ranks:,}" if run.job else "",
-                _last(metrics["step"], ",.0f"),
-                f"{np.sum(metrics['skipped'] == 1):,}",
-                _last(metrics["tokens"], ",.0f"),
-                _last(metrics["loss"], ".5g"),
-                _last(metrics["validation_loss"], ".5g"),
-                f"{np.median(throughputs):,.0f}" if throughputs.size else "",
-            )
-            rows.append("".join(f"<td>{cell}</td>" for cell in cells))
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
-        note = _note("The losses are the latest that are finite, and the throughput is the median.")
-        return f'<div class="wide"><table>{table}</table></div>{note}'
-
     def _curves(self) -> str:
-        figures = (self._figure(curve_chart(self._runs, f), title) for f, title in TITLES.items())
-        metrics = [run.metrics for run in self._runs]
-        notes = {
-            "A line is the median of neighbouring steps, and a band is their range.": any(
-                len(each["step"]) > MOST_POINTS for each in metrics
-            ),
-            "Rings or dots are the validation loss.": any(
-                _known(each["validation_loss"]).size for each in metrics
-            ),
-            "Crosses mark skipped steps.": any((each["skipped"] == 1).any() for each in metrics),
-        }
-        note = _note(" ".join(words for words, applies in notes.items() if applies))
-        return f'<div class="grid">{"".join(figures)}</div>{note}'
+        runs = self._runs
+        figures = grid(self._figure(curve_chart(runs, each), each.title) for each in panels(runs))
+        legend = "".join(
+            f'<label><input type="checkbox" data-run="{index}" checked>'
+            f"{label(index, shorten(run.name))}</label>"
+            for index, run in enumerate(runs)
+        )
+        notes = []
+        if any(len(run["step"]) > MOST_POINTS for run in runs):
+            notes.append("A line is the median of neighbouring steps, and a band is their range.")
+        if any((run["skipped"].values == 1).any() for run in runs):
+            notes.append("Crosses mark skipped steps.")
+        controls = f'<form id="controls">{_CONTROLS}<div class="runs">{legend}</div></form>'
+        return controls + (figures or note("No step has been logged.")) + note(" ".join(notes))
 
     def _members(self) -> str:
         return "".join(
@@ -119,36 +111,31 @@ class _Page:
         )
 
     def _memory(self) -> str:
+        alike: dict[str, tuple[Job, Plan | None, list[str]]] = {}
+        for run in self._runs:  # A sweep's runs mostly need the same memory, and share their bars.
+            if run.job is not None:
+                plan = None if isinstance(found := self._plans.of(run.job), str) else found
+                key = json.dumps([run.job.memory, plan and plan["memory_by_category"]])
+                alike.setdefault(key, (run.job, plan, []))[2].append(shorten(run.name))
         bars: list[tuple[str, Mapping[str, int]]] = []
-        for run in self._runs:
-            if run.job is None:
-                continue
-            plan = self._plans.of(run.job)
-            for tier, sizes in run.job.memory.items():
+        for job, plan, (name, *others) in alike.values():
+            owners = f"{name} and {len(others)} more" if others else name
+            for tier, sizes in job.memory.items():
                 # Every job has a little on the host, for its batches and its saves.
                 if tier != "device" and sizes.keys() <= {"other"}:
                     continue
-                bars.append((f"{shorten(run.name)}: {tier}, allocated", sizes))
-                if not isinstance(plan, str) and tier in plan["memory_by_category"]:
-                    label = f"planned for {shorten(plan['cluster'])}"
-                    bars.append((label, plan["memory_by_category"][tier]))
+                bars.append((f"{owners}: {tier}, allocated", sizes))
+                if plan and (planned := plan["memory_by_category"].get(tier)) is not None:
+                    bars.append((f"planned for {shorten(plan['cluster'])}", planned))
         return self._figure(memory_chart(bars), "Memory", "on the fullest rank") if bars else ""
 
-    def _details(self, index: int, run: Run) -> str:
-        heading = f"<h2>{_name(index, run)}</h2>"
+    def _details(self, run: Run) -> str:
+        heatmaps = grid(self._figure(*each) for each in run_heatmaps(run))
         if run.job is None:
-            return heading + _note("It has no run.json, so no memory and no timeline are shown.")
+            return heatmaps + note("It has no run.json, so no memory and no timeline are shown.")
         summary = f"<pre>{escape(run.job.summary)}</pre>"
-        config = f"<details><summary>Config</summary><pre>{escape(run.job.config)}</pre></details>"
-        return heading + summary + config + self._loads(run) + self._timelines(run, run.job)
-
-    def _loads(self, run: Run) -> str:
-        figures = "".join(
-            self._figure(experts.load_chart(run, field), *titles)
-            for field, titles in experts.TITLES.items()
-            if run.by_router[field]
-        )
-        return figures and f'<div class="grid">{figures}</div>'
+        config = folded("Config", f"<pre>{escape(run.job.config)}</pre>")
+        return summary + config + heatmaps + self._timelines(run, run.job)
 
     def _timelines(self, run: Run, job: Job) -> str:
         shown: list[tuple[Timeline, str]] = []
@@ -157,10 +144,8 @@ class _Page:
             notes.append("No step was traced; set debug.trace_steps for a measured timeline.")
         else:
             job = trace.job  # the run may have been resumed under another layout
-            try:
+            with reading(trace.path):
                 measured = Timeline(trace.events, job.ranks // job.pipeline)
-            except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-                raise damaged(trace.path, error) from None
             shown.append((measured, f"Step {trace.step:,}, measured"))
         if isinstance(plan := self._plans.of(job), str):
             notes.append(f"There is no plan: {plan}.")
@@ -179,21 +164,4 @@ class _Page:
             )
             for timeline, title in shown
         )
-        return "".join([*figures, *map(_note, notes)])
-
-
-def _name(index: int, run: Run) -> str:
-    return f'<span class="swatch" style="background: {colour(index)}"></span>{escape(run.name)}'
-
-
-def _note(words: str) -> str:
-    return f'<p class="note">{escape(words)}</p>' if words else ""
-
-
-def _known(values: Column) -> Column:
-    return values[np.isfinite(values)]
-
-
-def _last(values: Column, form: str) -> str:
-    known = _known(values)
-    return format(known[-1], form) if known.size else ""
+        return "".join([*figures, *map(note, notes)])

@@ -3,6 +3,9 @@
 import json
 import math
 from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,19 +17,32 @@ from sennit._core import Refusal
 from sennit.files import read_json
 
 Column: TypeAlias = NDArray[np.float64]
+Rounds: TypeAlias = dict[int, dict[int, bool]]
+"""By round, its members, and whether each had joined afresh after the run's start."""
 
-_FIELDS = (
-    "step",
-    "loss",
-    "validation_loss",
-    "grad_norm",
-    "lr",
-    "skipped",
-    "passed_over",
-    "tokens",
-    "tokens_per_second",
-)
-_BY_ROUTER = ("expert_load", "idle_experts")
+_FIELDS = {
+    *("step", "tokens", "skipped", "loss", "grad_norm", "lr", "tokens_per_second"),
+    *("validation_loss", "validation_loss_ema", "attention_peak", "clipped_heads"),
+}
+_PREFIXES = ("model/", "validation/")
+_GROUPS = {"validation_losses", "expert_load", "idle_experts", "weight_norms", "gradient_norms"}
+
+
+@dataclass(frozen=True)
+class Series:
+    """A field on the steps that log it, with NaN where it is not finite."""
+
+    steps: Column
+    values: Column
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def where(self, kept: NDArray[np.bool_]) -> "Series":
+        return Series(self.steps[kept], self.values[kept])
+
+    def finite(self) -> "Series":
+        return self.where(np.isfinite(self.values))
 
 
 @dataclass(frozen=True)
@@ -53,34 +69,76 @@ class Trace:
 @dataclass(frozen=True)
 class Run:
     name: str
-    metrics: dict[str, Column]
-    """By field, with NaN for a value that is missing or not finite."""
+    folder: Path
+    metrics: dict[str, Series]
+    """By field. The members of an object are FIELD/NAME, as the trackers have them."""
     job: Job | None
     trace: Trace | None
     """The latest."""
-    by_router: dict[str, dict[str, Column]]
-    """The same for the fields that have a number for each router."""
+
+    def __getitem__(self, field: str) -> Series:
+        return self.metrics.get(field, Series(np.empty(0), np.empty(0)))
+
+    def group(self, field: str) -> dict[str, Series]:
+        return {
+            name.removeprefix(f"{field}/"): series
+            for name, series in self.metrics.items()
+            if name.startswith(f"{field}/")
+        }
+
+    def tokens_at(self, steps: Column) -> Column:
+        known = self["tokens"].finite()
+        if not known:
+            return np.full(len(steps), math.nan)
+        return np.asarray(np.interp(steps, np.append(0, known.steps), np.append(0, known.values)))
 
 
 def read_run(folder: Path, name: str) -> Run:
     about = folder / "run.json"
-    metrics, by_router = _read_metrics(folder / "metrics.jsonl")
+    metrics = _read_metrics(folder / "metrics.jsonl")
     job = _job(read_json(about), about) if about.exists() else None
-    return Run(name, metrics, job, _read_trace(folder), by_router)
+    return Run(name, folder, metrics, job, _read_trace(folder))
 
 
-def _read_metrics(file: Path) -> tuple[dict[str, Column], dict[str, dict[str, Column]]]:
-    values, steps = array("d"), 0
-    routers: dict[str, dict[str, array[float]]] = {field: {} for field in _BY_ROUTER}
+def island_folders(run: Path) -> list[Path]:
+    """Those that have logged a step, by their indices."""
+    return list(_numbered(log.parent for log in run.glob("island-*/metrics.jsonl")).values())
+
+
+def read_rounds(run: Path) -> Rounds:
+    rounds = {}
+    for file in sorted(run.glob("rounds/*.json")):
+        fields = read_json(file)
+        with reading(file):
+            members = {int(m["island"]): m.get("joined_at", 0) > 0 for m in fields["members"]}
+            rounds[int(fields["round"])] = members
+    return rounds
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """JSON of the wrong shape becomes an error that names its file."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        fault = f"{file} is not as Sennit wrote it ({error!r})"
+        raise Refusal(f"{fault}; move it away to go without") from None
+
+
+def _numbered(paths: Iterable[Path]) -> dict[int, Path]:
+    """Those that are named WORD-NUMBER, in the order of their numbers."""
+    named = ((path.name.removesuffix(".json").partition("-")[2], path) for path in paths)
+    return dict(sorted((int(digits), path) for digits, path in named if digits.isdecimal()))
+
+
+def _read_metrics(file: Path) -> dict[str, Series]:
+    pairs: dict[str, array[float]] = defaultdict(lambda: array("d"))
     try:
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    row, of_routers = _parse(line)
-                    values.extend(row)
-                    for field, name, value in of_routers:
-                        _padded(routers[field].setdefault(name, array("d")), steps).append(value)
-                    steps += 1
+                    for field, step, value in _parse(line):
+                        pairs[field].extend((step, value))
                 except (ValueError, TypeError, OverflowError, RecursionError) as error:
                     if line.strip() and line.endswith(b"\n"):  # or a job is still writing it
                         raise Refusal(f"{file}:{number} is not a step's line: {error}") from None
@@ -88,40 +146,34 @@ def _read_metrics(file: Path) -> tuple[dict[str, Column], dict[str, dict[str, Co
         raise Refusal(f"{file.parent} is not a run directory: it has no {file.name}") from None
     except OSError as error:
         raise Refusal(f"cannot read {file}: {error.strerror}") from None
-    table = np.frombuffer(values).reshape(-1, len(_FIELDS))
-    table[~np.isfinite(table)] = math.nan
-    metrics = dict(zip(_FIELDS, table.T, strict=True))
-    metrics["tokens_per_second"][metrics["passed_over"] == 1] = math.nan
-    return metrics, {
-        field: {name: np.frombuffer(_padded(column, steps)) for name, column in columns.items()}
-        for field, columns in routers.items()
-    }
+    return {field: Series(*np.frombuffer(each).reshape(-1, 2).T) for field, each in pairs.items()}
 
 
-def _padded(column: "array[float]", length: int) -> "array[float]":
-    """A step that was passed over has no loads."""
-    column.extend([math.nan] * (length - len(column)))
-    return column
-
-
-def _parse(line: bytes) -> tuple[list[float], list[tuple[str, str, float]]]:
+def _parse(line: bytes) -> list[tuple[str, float, float]]:
+    """Each field that the page shows, with its step and value."""
     fields = json.loads(line)
     if not isinstance(fields, dict) or not isinstance(fields.get("step"), int):
         raise ValueError("it has no whole number as its step")
-    of_routers = [
-        (field, str(name), _number(value))
-        for field in _BY_ROUTER
-        for name, value in dict(fields.get(field, {})).items()
-    ]
-    return [_number(fields.get(field)) for field in _FIELDS], of_routers
+    step, found = float(fields["step"]), []
+    if fields.get("passed_over"):  # Such a step computes nothing, so it has measured nothing.
+        for field in ("loss", "grad_norm", "tokens_per_second"):
+            fields.pop(field, None)
+    if "initial_validation_loss" in fields:
+        found.append(("validation_loss", step - 1, _number(fields["initial_validation_loss"])))
+    for field, value in fields.items():
+        if field in _FIELDS or field.startswith(_PREFIXES):
+            found.append((field, step, _number(value)))
+        elif field in _GROUPS:
+            found += [(f"{field}/{name}", step, _number(v)) for name, v in dict(value).items()]
+    return found
 
 
 def _number(value: Any) -> float:
-    return math.nan if value is None else float(value)
+    return float(value) if value is not None and math.isfinite(value) else math.nan
 
 
 def _job(fields: Any, file: Path) -> Job:
-    try:
+    with reading(file):
         if (version := fields["version"]) != 1:
             raise Refusal(f"{file} is of version {version}, and this Sennit reads 1; upgrade it")
         memory = {
@@ -133,23 +185,11 @@ def _job(fields: Any, file: Path) -> Job:
             raise ValueError("its ranks make no pipeline")
         device, summary, config = (str(fields[key]) for key in ("device", "summary", "config"))
         return Job(ranks, pipeline, device, summary, config, dict(fields["model"]), memory)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise damaged(file, error) from None
 
 
 def _read_trace(folder: Path) -> Trace | None:
-    found = {
-        int(digits): file
-        for file in folder.glob("traces/step-*.json")
-        if (digits := file.stem.removeprefix("step-")).isdecimal()
-    }
-    if not found:
+    if not (found := _numbered(folder.glob("traces/step-*.json"))):
         return None
-    step = max(found)
-    content = read_json(found[step], most=None)  # A trace grows with its job.
-    job = _job(content.get("otherData"), found[step])
-    return Trace(found[step], step, job, content.get("traceEvents", []))
-
-
-def damaged(file: Path, error: Exception) -> Refusal:
-    return Refusal(f"{file} is not as Sennit wrote it ({error!r}); move it away to go without")
+    step, file = found.popitem()
+    content = read_json(file, most=None)  # A trace grows with its job.
+    return Trace(file, step, _job(content.get("otherData"), file), content.get("traceEvents", []))
