@@ -4,6 +4,7 @@ import json
 import re
 
 from harness import ROOT, tiny
+from sennit import load_config
 
 PAGE = (ROOT / "docs" / "migration.md").read_text()
 SECTIONS = json.loads(tiny()._core.to_json())
@@ -24,4 +25,12 @@ def test_each_value_is_taken():
     assert len(settings) > 10
     for key, word in settings:
         value = json.loads(word) if word.isdecimal() or word in ("true", "false") else word
-        assert tiny(needed, {key: value})[key] == value
+        decay = {"optimizer.decay_steps": 2} if value == "wsd" else {}
+        assert tiny(needed, decay, {key: value})[key] == value
+
+
+def test_the_config_for_trl_loads(tmp_path):
+    file = tmp_path / "trl.yaml"
+    file.write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    config = load_config(str(file))
+    assert (config["optimizer.lr"], config["lora.rank"]) == (2e-5, 16)
