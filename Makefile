@@ -101,6 +101,8 @@ bench: core configure-tests
 	$(if $(BENCH_TEXT),$(BENCH)/muon.py race "$(BENCH_TEXT)")
 	$(BENCH)/scaling.py
 	$(BENCH)/slow_link.py
+	$(BENCH)/links.py
+	$(if $(BENCH_TEXT),$(BENCH)/links.py --text "$(BENCH_TEXT)")
 	$(BENCH)/islands.py failures
 	$(BENCH)/islands.py useful
 	$(if $(BENCH_TEXT),$(BENCH)/islands.py text "$(BENCH_TEXT)")

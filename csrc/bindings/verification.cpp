@@ -25,6 +25,7 @@ py::dict job_layout(const Config& config, const Model& model, const std::string&
       "fp8_scaling"_a = layout.fp8 ? std::optional(name_of(*layout.fp8)) : std::nullopt,
       "grain"_a = layout.fp8 ? layout.fp8->grain : 1, "stages"_a = layout.schedule.stages(),
       "micro_batch"_a = layout.micro_batch, "micro_batches"_a = layout.schedule.micro_batches,
+      "overlaps"_a = !layout.overlapped.empty(),
       "groups"_a = py::dict("tensor"_a = mesh.group(world.rank(), MeshAxis::tensor),
                             "context"_a = mesh.group(world.rank(), MeshAxis::context),
                             "expert"_a = mesh.group(world.rank(), MeshAxis::expert),

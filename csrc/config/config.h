@@ -173,6 +173,8 @@ struct OptimizerConfig {
 enum class ReduceDtype : std::uint8_t { automatic, fp32 };
 enum class ExpertTransfer : std::uint8_t { automatic, all_gather, all_to_all };
 
+enum class Compression : std::uint8_t { none, int8 };
+
 struct ParallelConfig {
   int tensor = 1;
   bool sequence = true;
@@ -186,6 +188,9 @@ struct ParallelConfig {
   ReduceDtype reduce_dtype = ReduceDtype::automatic;
   int context = 1, expert = 1;
   ExpertTransfer expert_transfer = ExpertTransfer::automatic;
+  std::optional<bool> overlap, two_level;
+  bool keep_in_node = false;
+  Compression compress = Compression::none;
 };
 
 /// In the order of the tiers.
@@ -241,8 +246,6 @@ struct DebugConfig {
   /// A seed: run instructions in a random order that the waits allow, and poison dead buffers.
   std::optional<std::int64_t> shuffle_order;
 };
-
-enum class Compression : std::uint8_t { none, int8 };
 
 struct IslandsConfig {
   int count = 1;

@@ -297,6 +297,15 @@ std::vector<Field<ParallelConfig>> parallel_keys() {
           "Memory for weights that are gathered or fetched. Gradients get as many elements."),
       key("reduce_dtype", &C::reduce_dtype, Choice{{"auto", "fp32"}},
           "How GPUs sum bf16 tensors: `auto` in bf16, and `fp32` at twice the traffic."),
+      key("overlap", &C::overlap, Optional{Boolean{}, "auto"},
+          "Cut tensor and expert collectives into pieces, which travel beside the matmuls."),
+      key("two_level", &C::two_level, Optional{Boolean{}, "auto"},
+          "Sum gradients and gather weights in two levels, within nodes and across them."),
+      key("keep_in_node", &C::keep_in_node, Boolean{},
+          "Under ZeRO-3, gather weights across nodes only once a step, and keep them sharded "
+          "within each node (hpZ)."),
+      key("compress", &C::compress, Choice{{"none", "int8"}},
+          "How gradients, and ZeRO-3's weights, cross between nodes. `int8` changes the numbers."),
   };
 }
 

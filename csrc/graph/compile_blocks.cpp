@@ -5,11 +5,14 @@
 
 #include "core/arithmetic.h"
 #include "graph/caches.h"
+#include "graph/expert_overlap.h"
 #include "graph/loss_chunks.h"
 #include "graph/lowering.h"
 #include "graph/qk_clip.h"
 #include "graph/quantization.h"
 #include "graph/rounds.h"
+#include "graph/tensor_overlap.h"
+#include "graph/transfer_order.h"
 
 namespace sennit {
 namespace {
@@ -127,6 +130,13 @@ CompiledBlock compile(const Model& model, const Signature& block, const BlockOpt
   const std::vector<Term> terms = choose_results(model, block, options.purpose, traced);
   int passed = static_cast<int>(traced.outputs.size());
   for (const Term& term : terms) traced.outputs.push_back(term.value);
+  const auto is_dispatch = [](const Node& node) { return node.op == &ops::dispatch; };
+  if (options.overlapped.contains(MeshAxis::expert) &&
+      std::ranges::any_of(traced.nodes, is_dispatch) &&
+      sharding.tokens / options.place.tensor().size >= 2 * options.least_piece_rows) {
+    traced = halve_dispatches(traced);
+    compiled.in_pieces = MeshAxis::expert;
+  }
   auto [graph, placements] = shard(traced, block.weights, sharding, passed);
   if (training && options.qk_clip) record_peaks(graph, traced, *options.qk_clip);
   graph = fuse_rotaries(fuse_neighbours(fuse_matmuls(graph, block.fusion_keys, compiled.runs)));
@@ -162,7 +172,13 @@ CompiledBlock compile(const Model& model, const Signature& block, const BlockOpt
     both = quantize_matmuls(both, block.is_fp8, *options.fp8, options.fuses_quantization);
   }
   fuse_loss_gradients(both);
-  const Phases phases = order_phases(both, options.keep, options.split_backward);
+  Phases phases = order_phases(both, options.keep, options.split_backward);
+  for (std::vector<int>& phase : phases) order_transfers(both.graph, phase);
+  if (options.overlapped.contains(MeshAxis::tensor) &&
+      overlap_tensor_collectives(both.graph, phases, options.place.tensor(),
+                                 options.least_piece_rows)) {
+    compiled.in_pieces = compiled.in_pieces.with(MeshAxis::tensor);
+  }
   compiled.routines = lower(alias_values(both, phases), options.row_padding);
 
   compiled.inputs = views_of(block.inputs, options.row_padding);
@@ -206,6 +222,7 @@ std::vector<std::shared_ptr<const CompiledBlock>> compile_blocks(const Model& mo
           fusion_key(parameter, placements[MeshAxis::tensor], users[id].size() > 1));
       if (key && !options.update_rules.empty()) key->update_rule = options.update_rules[id];
       if (key) key->is_fp8 = is_fp8[id];
+      if (key && options.separates_copies) key->parts = placements[MeshAxis::tensor].parts;
       if (options.fp8 && is_fp8[id])
         check_whole_blocks(parameter, options.place, options.fp8->grain);
       signature.is_fp8.push_back(is_fp8[id]);

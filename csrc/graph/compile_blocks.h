@@ -41,6 +41,11 @@ struct BlockOptions {
   std::optional<Fp8Recipe> fp8 = {};
   bool fuses_quantization = false;
   std::optional<double> qk_clip = {};
+  /// The collectives along these go in pieces, if those have at least so many of a rank's rows.
+  MeshAxes overlapped = {};
+  std::int64_t least_piece_rows = 1;
+  /// Whether no weight that tensor ranks repeat may be joined with one that they do not.
+  bool separates_copies = false;
 };
 
 struct CompiledBlock {
@@ -49,7 +54,8 @@ struct CompiledBlock {
   bool passes_gradient = false;       ///< whether anything before this block learns
   /// For decoding. The rows that are to join each cache are further outputs, after those above.
   std::vector<View> caches, cache_updates;
-  std::vector<WeightRun> runs;        ///< every weight slot, once
+  std::vector<WeightRun> runs;  ///< every weight slot, once
+  MeshAxes in_pieces;           ///< along these, some collectives are cut, to overlap their matmuls
   std::vector<std::string> warnings;  ///< of logits that are stored whole, and why
 };
 

@@ -17,6 +17,8 @@ struct FusionKey {
   bool is_uneven = false;
   std::string_view update_rule = {};
   bool is_fp8 = false;
+  /// Set where gradients travel in blocks with one scale, which has to be the same for all copies.
+  int parts = 0;
 
   friend bool operator==(const FusionKey&, const FusionKey&) = default;
 };

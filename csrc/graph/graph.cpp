@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/ops.h"
+
 namespace sennit {
 namespace {
 
 /// Dead rows hold anything, so they must reach no sum over the rows, such as a weight's gradient.
 void check_routed_rows(const Op& op, const Shapes& in) {
   const auto routed = std::ranges::find_if(in, is_routed);
-  if (routed == in.end()) return;
+  if (routed == in.end() || &op == &ops::combine) return;
   const auto is_foreign = [&](const Shape& it) { return is_routed(it) && it.rows != routed->rows; };
   if (std::ranges::any_of(in, is_foreign)) {
     refuse("its inputs are the rows of two calls of nn.dispatch; dispatch their nn.concat instead");

@@ -79,6 +79,10 @@ extern const Op stack;
 extern const Op all_to_all;
 /// (x) -> the same for whole segments.
 extern const Op transpose_ranks;
+/// (x) -> the x of the rank that is `distance` before this one, counting round the axis.
+extern const Op shift;
+/// These do part of a collective's work. The last two are in no graph.
+extern const Op sum_segments, encode_int8, decode_int8;
 
 }  // namespace ops
 

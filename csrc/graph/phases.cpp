@@ -137,43 +137,6 @@ class Recomputation {
   std::vector<int> order_;
 };
 
-using Place = std::vector<int>::iterator;
-
-/// Moves a node of the phase up, until it follows one that makes an input or has to stay before it.
-void hoist(const Graph& graph, std::vector<int>& phase, Place at, const auto& stays_before) {
-  const auto comes_first = [&](int index) {
-    const auto is_made_there = [&](ValueId input) { return graph.values[input].producer == index; };
-    return stays_before(graph.nodes[index]) ||
-           std::ranges::any_of(graph.nodes[*at].inputs, is_made_there);
-  };
-  auto to = at;
-  while (to != phase.begin() && !comes_first(to[-1])) --to;
-  std::rotate(to, at, at + 1);
-}
-
-bool is_prefetch(const Node& node) {
-  return node.op == &ops::all_gather && node.attributes.has("prefetch");
-}
-
-/// Starts each collective as soon as its inputs are made, so that the nodes it passes overlap it.
-/// Those of one axis share a stream, and keep their order. But a prefetch passes the others, and
-/// takes along the slice that it sends.
-void hoist_transfers(const Graph& graph, std::vector<int>& phase) {
-  for (auto at = phase.begin(); at != phase.end(); ++at) {
-    const Node& transfer = graph.nodes[*at];
-    if (transfer.op->kind != Op::Kind::transfer) continue;
-    if (is_prefetch(transfer) && graph.made_by(ops::slice, transfer.inputs[0]) != nullptr) {
-      const auto cut = std::find(phase.begin(), at, graph.values[transfer.inputs[0]].producer);
-      if (cut != at) hoist(graph, phase, cut, [](const Node&) { return false; });
-    }
-    hoist(graph, phase, at, [&](const Node& other) {
-      return other.op->kind == Op::Kind::transfer &&
-             other.attributes.get("axis") == transfer.attributes.get("axis") &&
-             (is_prefetch(other) || !is_prefetch(transfer));
-    });
-  }
-}
-
 }  // namespace
 
 std::vector<bool> live_nodes(const Differentiated& block) {
@@ -195,7 +158,6 @@ Phases order_phases(Differentiated& block, Keep keep, bool split) {
   for (const Phase phase : {Phase::backward, Phase::weight}) {
     phases[index_of(phase)] = recomputation.apply(phases[index_of(phase)]);
   }
-  for (std::vector<int>& phase : phases) hoist_transfers(block.graph, phase);
   return phases;
 }
 

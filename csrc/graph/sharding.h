@@ -24,6 +24,7 @@ struct ShardingOptions {
 
 /// How the tokens of one dispatch reach their experts' rows, as docs/kernels.md has these values.
 struct Routing {
+  Range tokens;  ///< of the rank's own
   ValueId places = kNone, offsets = kNone;
   // Of an all-to-all.
   ValueId rank_places = kNone, sent = kNone, received = kNone;

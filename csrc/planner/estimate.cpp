@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 
+#include "core/int8.h"
 #include "schedule/partition.h"
 
 namespace sennit::planner {
@@ -72,6 +73,7 @@ Estimate::Estimate(const Job& job, const Cluster& cluster, const Layout& layout,
     : layout_(layout),
       rule_(&named_rule(job.config.optimizer)),
       has_experts_(job.model.has_experts()),
+      keeps_in_node_(job.config.parallel.keep_in_node),
       prices_(cluster, job.config.run, layout) {
   const Schedule& schedule = layout.schedule;
   std::vector<std::int64_t> totals;
@@ -207,19 +209,36 @@ Estimate::Costs Estimate::costs_of(const Residency& residency, MeshView view) co
   }
   const double updated = kGradient + 2 * saved;
 
-  const auto along = [&](MeshAxes axes, Transfer transfer, double bytes) {
-    return prices_.transfer(transfer, bytes, prices_.topology(mesh.group(0, axes))).seconds;
+  // The two levels have links of their own, so the slower one sets the pace.
+  const auto along = [&](MeshAxes axes, Transfer transfer, double bytes, double crossing) {
+    const auto [within, across] =
+        levels_along(mesh, axes, layout_.has_two_levels ? layout_.target.node_ranks : 0);
+    if (across == 1)
+      return prices_.transfer(transfer, bytes, prices_.topology(mesh.group(0, axes))).seconds;
+    return std::max(
+        prices_.transfer(transfer, bytes, {within}).seconds,
+        prices_.transfer(transfer, crossing * bytes / within, {across, across}).seconds);
   };
+  const auto share_sent = [&](DType dtype) {
+    return layout_.compression == Compression::none
+               ? 1
+               : 1.0 * sizeof(Int8Block) /
+                     static_cast<double>(Int8Block::kElements * size_of(dtype));
+  };
+  const int gathers = gathers_of(residency);
+  const double weights_crossing =
+      residency.zero < 3 ? 1 : share_sent(layout_.target.dtype) / (keeps_in_node_ ? gathers : 1);
   const int visits = visits_of(residency);
   const int reductions = residency.zero >= 2 ? visits : 1;
   const Workload update{.kernel = std::string(rule_->kernel.name), .bytes = updated * shard};
-  Costs costs{
-      .collectives =
-          gathers_of(residency) * along(holders.sharded_over, Transfer::all_gather, weights) +
-          reductions * along(holders.sharded_over, Transfer::reduce_scatter, kGradient * learning) +
-          along(holders.replicated_over, Transfer::all_reduce, kGradient * shard),
-      .offload = fetch_seconds(residency.parameters, 2 * visits * weights / shards),
-      .update = prices_.kernel(update).seconds};
+  Costs costs{.collectives = gathers * along(holders.sharded_over, Transfer::all_gather, weights,
+                                             weights_crossing) +
+                             reductions * along(holders.sharded_over, Transfer::reduce_scatter,
+                                                kGradient * learning, share_sent(DType::f32)) +
+                             along(holders.replicated_over, Transfer::all_reduce, kGradient * shard,
+                                   share_sent(DType::f32)),
+              .offload = fetch_seconds(residency.parameters, 2 * visits * weights / shards),
+              .update = prices_.kernel(update).seconds};
   if (residency.optimizer == Offload::none) return costs;
 
   // Each visit but the first fetches the sum of the gradients so far.

@@ -73,7 +73,7 @@ class Estimate {
 
   const Layout& layout_;
   const UpdateRule* rule_;  ///< of the parameters that learn
-  bool has_experts_;
+  bool has_experts_, keeps_in_node_;
   Prices prices_;
   double pipeline_seconds_ = 0;
   Rank heaviest_, fullest_;  ///< the ranks with the most parameters and the most activations

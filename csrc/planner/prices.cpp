@@ -181,12 +181,13 @@ Cost Prices::transfer(Transfer transfer, double bytes, Topology topology, int at
   if (topology.nodes == 1) {
     return use(cluster_.is_cpu() ? Shared::cores : Shared::node_link, inside, at);
   }
-  // Rings leave a node through the adapters of all the members that it holds. In an all-to-all each
-  // member has only its own, but its neighbours' parts stay within the node.
+  // NCCL's rings leave a node through the adapters of all the members that it holds. Where each
+  // part goes straight to its member, as all do under MPI, a member has only its own adapter, but
+  // its neighbours' parts stay within the node.
   const double members = 1.0 * topology.ranks / topology.nodes;
-  const double adapters = transfer == Transfer::all_to_all || transfer == Transfer::exchange
-                              ? (topology.ranks - 1) / (topology.ranks - members)
-                              : members;
+  const bool is_ring =
+      target_.uses_nccl && (traits_of(transfer).sums || traits_of(transfer).gathers);
+  const double adapters = is_ring ? members : (topology.ranks - 1) / (topology.ranks - members);
   const double share = adapters / cluster_.node.ranks.value_or(1);
   return use(Shared::network, std::max(inside, over(cluster_.links.network, "network", share)), at);
 }

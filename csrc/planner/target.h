@@ -23,6 +23,7 @@ inline Target cuda_target(const RunConfig& run, int architecture = kPlannedArchi
           .most_micro_batch_tokens = run.deterministic ? 0 : 32768,
           .loss_rows = 8192,
           .loss_row_multiple = 128,
+          .least_piece_rows = 1024,
           .uses_nccl = true,
           .gpu = GpuTraits{architecture, run.deterministic, cudnn_version}};
 }

@@ -16,22 +16,26 @@ CompiledBlocks compile_for(const Compiler& compiler, Purpose purpose, int rank) 
   for (const UpdateRule* rule : compiler.rules) {
     rule_names.push_back(rule != nullptr ? rule->kernel.name : "");
   }
-  return compile_blocks(compiler.model, {.purpose = purpose,
-                                         .place = layout.place_of(rank),
-                                         .dtype = layout.target.dtype,
-                                         .seq_len = layout.seq_len,
-                                         .micro_batch = layout.micro_batch,
-                                         .document_mask = layout.document_mask,
-                                         .experts_by_all_to_all = layout.experts_by_all_to_all,
-                                         .keep = layout.keep,
-                                         .split_backward = layout.schedule.splits_backward,
-                                         .row_padding = layout.target.row_padding,
-                                         .loss_rows = layout.target.loss_rows,
-                                         .loss_row_multiple = layout.target.loss_row_multiple,
-                                         .update_rules = std::move(rule_names),
-                                         .fp8 = layout.fp8,
-                                         .fuses_quantization = layout.target.gpu.has_value(),
-                                         .qk_clip = layout.qk_clip});
+  return compile_blocks(compiler.model,
+                        {.purpose = purpose,
+                         .place = layout.place_of(rank),
+                         .dtype = layout.target.dtype,
+                         .seq_len = layout.seq_len,
+                         .micro_batch = layout.micro_batch,
+                         .document_mask = layout.document_mask,
+                         .experts_by_all_to_all = layout.experts_by_all_to_all,
+                         .keep = layout.keep,
+                         .split_backward = layout.schedule.splits_backward,
+                         .row_padding = layout.target.row_padding,
+                         .loss_rows = layout.target.loss_rows,
+                         .loss_row_multiple = layout.target.loss_row_multiple,
+                         .update_rules = std::move(rule_names),
+                         .fp8 = layout.fp8,
+                         .fuses_quantization = layout.target.gpu.has_value(),
+                         .qk_clip = layout.qk_clip,
+                         .overlapped = layout.overlapped,
+                         .least_piece_rows = layout.least_piece_rows,
+                         .separates_copies = layout.compression != Compression::none});
 }
 
 /// In thousands of operations, at a rate of exchange between those of CPUs and GPUs.

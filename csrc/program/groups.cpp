@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/arithmetic.h"
+#include "core/int8.h"
 #include "core/packing.h"
 
 namespace sennit {
@@ -11,6 +12,7 @@ namespace {
 
 /// Weights and shards start on this many elements, which aligns them in bf16 as well as fp32.
 constexpr std::int64_t kGrain = kAlignment / size_of(DType::bf16);
+static_assert(kGrain % Int8Block::kElements == 0);
 
 int add_group(Groups& groups, const std::vector<int>& blocks, const UpdateRule* rule, MeshView view,
               const Layout& layout) {
@@ -82,7 +84,10 @@ Groups group_parameters(const Model& model, const std::vector<const UpdateRule*>
   }
   if (layout.keeps_average && !groups.rules.empty()) groups.rules.push_back(&averaging_rule());
   for (ParameterGroup& group : groups.all) {
-    group.size = round_up(group.size, kGrain * layout.mesh.size(group.sharded_over));
+    // In two levels, the replicas divide each shard among them too.
+    const Levels replicas = layout.levels(group.replicated_over);
+    const int parts = replicas.across > 1 ? replicas.within * replicas.across : 1;
+    group.size = round_up(group.size, kGrain * layout.mesh.size(group.sharded_over) * parts);
   }
   return groups;
 }

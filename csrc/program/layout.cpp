@@ -50,11 +50,40 @@ void check_context_size(int context, int seq_len) {
       context, 2 * context, seq_len, 2 * context);
 }
 
-bool takes_all_to_all(const ParallelConfig& parallel, const Target& target, int ranks) {
+bool crosses_nodes(const Layout& layout, MeshAxes axes) {
+  return levels_along(layout.mesh, axes, layout.target.node_ranks).across > 1;
+}
+
+bool takes_all_to_all(const ParallelConfig& parallel, const Layout& layout) {
   if (parallel.expert_transfer != ExpertTransfer::automatic) {
     return parallel.expert > 1 && parallel.expert_transfer == ExpertTransfer::all_to_all;
   }
-  return ranks > target.node_ranks && target.node_ranks % parallel.expert != 0;
+  return crosses_nodes(layout, MeshAxis::expert);
+}
+
+/// Within a node, a CPU's transfers take the very cores that the matmuls want, and the experts'
+/// take less time than their grouped matmuls would lose.
+void resolve_overlap(const ParallelConfig& parallel, Layout& layout) {
+  for (const MeshAxis axis : {MeshAxis::tensor, MeshAxis::expert}) {
+    const bool pays =
+        crosses_nodes(layout, axis) || (axis == MeshAxis::tensor && layout.target.uses_nccl);
+    if (layout.mesh.size(axis) == 1 || !parallel.overlap.value_or(pays)) continue;
+    layout.overlapped = layout.overlapped.with(axis);
+  }
+  if (!parallel.overlap) layout.least_piece_rows = layout.target.least_piece_rows;
+}
+
+/// A ring of NCCL's leaves each node only once, so two levels alone would save it little.
+void resolve_levels(const ParallelConfig& parallel, Layout& layout) {
+  const bool compresses = parallel.compress != Compression::none;
+  const bool are_needed = compresses || parallel.keep_in_node;
+  if (are_needed && !parallel.two_level.value_or(true)) {
+    refuse("parallel.{} needs two levels, but parallel.two_level is false; remove one of the two",
+           compresses ? "compress" : "keep_in_node");
+  }
+  layout.has_two_levels = parallel.two_level.value_or(are_needed || !layout.target.uses_nccl);
+  layout.keeps_in_node = parallel.keep_in_node && layout.shards_weights;
+  layout.compression = parallel.compress;
 }
 
 /// NCCL rounds a bf16 sum at every hop, which is only once between two ranks. A key's gradient has
@@ -256,7 +285,8 @@ Layout resolve_layout(const Model& model, const Config& config, int ranks, const
                 .qk_clip = config.optimizer.qk_clip};
   const Mesh& mesh = layout.mesh;
   layout.widened_sums = widened_sums(parallel, target, mesh);
-  layout.experts_by_all_to_all = takes_all_to_all(parallel, target, ranks);
+  layout.experts_by_all_to_all = takes_all_to_all(parallel, layout);
+  resolve_overlap(parallel, layout);
   layout.micro_batch = resolve_micro_batch(model, config, layout);
   switch (config.train.recompute) {
     case Recompute::none: layout.keep = Keep::all; break;
@@ -276,6 +306,7 @@ Layout resolve_layout(const Model& model, const Config& config, int ranks, const
   layout.shards_optimizer = has_sharers && parallel.zero >= 1;
   layout.shards_gradients = has_sharers && parallel.zero >= 2;
   layout.shards_weights = has_sharers && parallel.zero >= 3;
+  resolve_levels(parallel, layout);
   smaller_batches(layout, config);  // so that a plan refuses what a run would
   return layout;
 }

@@ -13,6 +13,7 @@
 #include "core/fp8.h"
 #include "core/mesh.h"
 #include "graph/compile_blocks.h"
+#include "program/levels.h"
 #include "program/state_slots.h"
 #include "schedule/schedule.h"
 
@@ -27,7 +28,8 @@ struct Target {
   std::int64_t most_micro_batch_tokens = 0;
   std::int64_t loss_rows = 0;  ///< the most in a chunk of the logits; 0 chooses
   std::int64_t loss_row_multiple = 1;
-  bool is_host = false;  ///< the device is the host's own cores
+  std::int64_t least_piece_rows = 64;  ///< with fewer, a matmul loses more than an overlap gains
+  bool is_host = false;                ///< the device is the host's own cores
   /// Transfers are kernels that hold SMs while they wait, and start in the order of their issue.
   bool uses_nccl = false;
   std::optional<GpuTraits> gpu;
@@ -74,6 +76,9 @@ struct Layout {
   bool sequence = false;
   MeshAxes widened_sums;  ///< along these, sums of bf16 travel as fp32
   bool experts_by_all_to_all = false;
+  /// The collectives along these go in pieces, if those have at least so many of a rank's rows.
+  MeshAxes overlapped;
+  std::int64_t least_piece_rows = 1;
   int seq_len = 0, micro_batch = 0;
   bool document_mask = false;  ///< attention stops where the batch's positions restart
   Keep keep = Keep::all;
@@ -85,6 +90,10 @@ struct Layout {
   bool shards_optimizer = false, shards_gradients = false, shards_weights = false;
   std::optional<std::int64_t> window_bytes;
   Tiers tiers;
+
+  /// ZeRO++, wherever the ranks that have the same weights lie on several nodes.
+  bool has_two_levels = false, keeps_in_node = false;
+  Compression compression = Compression::none;
 
   std::optional<Fp8Recipe> fp8;
   bool keeps_average = false;
@@ -103,6 +112,14 @@ struct Layout {
   MeshPlace place_of(int rank) const;
   HolderAxes holders(MeshView view) const { return holder_axes(view, shards_optimizer); }
   int shards(MeshView view) const { return mesh.size(holders(view).sharded_over); }
+  /// Of the collectives of a parameter group. Flat ones count as within one node.
+  Levels levels(MeshAxes axes) const {
+    return levels_along(mesh, axes, has_two_levels ? target.node_ranks : 0);
+  }
+  /// The part of some elements that a rank has, where the ranks along `axes` shard them.
+  Range shard_of(int rank, MeshAxes axes, Range elements) const {
+    return levels(axes).own_part(elements, mesh.index(rank, axes));
+  }
   StatePolicy state_policy(int group, MeshView view) const;
 };
 

@@ -28,8 +28,9 @@ void add_process_groups(const Compiler& compiler, const Program& program, Proces
     if (!channel.ranks.empty()) groups.try_emplace(channel);
   }
   for (const Instruction& instruction : program.instructions) {
-    if (!is(instruction, Transfer::exchange)) continue;
     const Channel& channel = program.streams[instruction.stream];
+    if (is(instruction, Transfer::all_to_all)) groups[channel].all_pairs = true;
+    if (!is(instruction, Transfer::exchange) || instruction.origin.block >= 0) continue;
     std::set<int>& peers = groups[channel].peers;
     peers.insert(channel.index_of(program.rank));
     for (const Route& route : instruction.routes) peers.insert(route.peer);
@@ -42,7 +43,8 @@ void add_process_groups(const Compiler& compiler, const Program& program, Proces
       if (!step.is_collective()) continue;
       Connection*& known = along[step.axis()];
       if (known == nullptr) known = &groups[channel_along(layout.mesh, program.rank, step.axis())];
-      known->all_pairs = known->all_pairs || step.op->transfer == Transfer::all_to_all;
+      if (step.op->transfer == Transfer::all_to_all || step.op == &ops::shift)
+        known->all_pairs = true;
       if (!layout.widened_sums.contains(step.axis())) continue;
       known->widening_bytes = std::max(known->widening_bytes, widening_bytes(step));
     }

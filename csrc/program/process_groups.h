@@ -12,7 +12,7 @@ namespace sennit {
 struct Connection {
   /// Of the fp32 scratch in which its bf16 sums are widened, or 0 if they are not.
   std::int64_t widening_bytes = 0;
-  bool all_pairs = false;    ///< for an all-to-all
+  bool all_pairs = false;    ///< for an all-to-all, or for shifts
   std::set<int> peers = {};  ///< of exchanges, as indices into the group, with the rank's own
 
   friend bool operator==(const Connection&, const Connection&) = default;

@@ -122,6 +122,8 @@ struct Instruction {
   /// In other steps it does nothing, but keeps its place and its waits.
   Guesses runs_if = kAlways;
   std::vector<Route> routes = {};
+  /// Of a routine's collective: which one it is, so that none can meet another of the same size.
+  int serial = 0;
 };
 
 inline bool is(const Instruction& instruction, Transfer transfer) {

@@ -19,17 +19,12 @@ int add(State& state, Buffer buffer) {
   return static_cast<int>(state.buffers.size() - 1);
 }
 
-/// The rank's part of some elements, where the ranks along `axes` divide them.
-Range part_along(const Mesh& mesh, int rank, MeshAxes axes, Range elements) {
-  const Range part = part_of(elements.size(), mesh.size(axes), mesh.index(rank, axes));
-  return {elements.begin + part.begin, elements.begin + part.end};
-}
-
 void assign_elements(GroupState& state, const ParameterGroup& group, const Layout& layout,
                      int rank) {
   const Mesh& mesh = layout.mesh;
-  state.shard = part_along(mesh, rank, group.sharded_over, group.elements());
-  state.portion = part_along(mesh, rank, group.replicated_over, state.shard);
+  state.shard = layout.shard_of(rank, group.sharded_over, group.elements());
+  const Levels replicas{mesh.size(group.replicated_over)};
+  state.portion = replicas.own_part(state.shard, mesh.index(rank, group.replicated_over));
 
   // Of copies along any other axis, the first owns the elements.
   const MeshPlace place = layout.place_of(rank);
@@ -46,10 +41,10 @@ void assign_elements(GroupState& state, const ParameterGroup& group, const Layou
   }
 }
 
-void add_stores(State& all, GroupState& state, const ParameterGroup& group, const Mesh& mesh,
+void add_stores(State& all, GroupState& state, const ParameterGroup& group, const Layout& layout,
                 int rank) {
   for (const StateSlot& slot : group.slots) {
-    const Range held = part_along(mesh, rank, slot.sharded_over, group.elements());
+    const Range held = layout.shard_of(rank, slot.sharded_over, group.elements());
     const std::int64_t bytes = checked_multiply(held.size(), size_of(slot.dtype));
     const Store store{add(all, {slot.role, bytes, slot.tier, state.group, held.begin}), slot.dtype,
                       held.begin};
@@ -147,7 +142,7 @@ State plan_state(const Model& model, const Layout& layout, const Groups& groups,
     if (!std::ranges::binary_search(holders, layout.mesh.index(rank, MeshAxis::pipeline))) continue;
     GroupState& own = state.groups.emplace_back(GroupState{index, holders});
     assign_elements(own, group, layout, rank);
-    add_stores(state, own, group, layout.mesh, rank);
+    add_stores(state, own, group, layout, rank);
   }
 
   if (needs_staging(state, groups, layout.target)) {

@@ -1,6 +1,13 @@
+import os
+
 import pytest
 
 from harness import write_data
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nodes") and os.geteuid() != 0:
+        pytest.skip("only root can give ranks host names of their own")
 
 
 @pytest.fixture

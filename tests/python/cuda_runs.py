@@ -81,10 +81,10 @@ def _train_each(cases):
     return outcomes if _core.rank() == 0 else None
 
 
-def train_on(ranks, cases, env=None):
+def train_on(ranks, cases, env=None, **options):
     """Runs each pair of settings and variables in one new job, and returns rank 0's outcomes."""
     shutil.rmtree("runs", ignore_errors=True)
-    return on_ranks(ranks, _train_each, cases, env=env)[0]
+    return on_ranks(ranks, _train_each, cases, env=env, **options)[0]
 
 
 def train_on_cpu(settings):

@@ -24,7 +24,7 @@ class Outcome:
     error: str | None = None
 
 
-def observe(ranks, cases):
+def observe(ranks, cases, **options):
     """The Outcomes of a mapping of cases, by the same keys.
 
     A case is changes to the tiny config, and may also have:
@@ -36,7 +36,11 @@ def observe(ranks, cases):
     """
     with tempfile.TemporaryDirectory() as folder:
         arguments = (list(cases.values()), folder)
-        reports = [_run_all(*arguments)] if ranks == 1 else on_ranks(ranks, _run_all, *arguments)
+        reports = (
+            [_run_all(*arguments)]
+            if ranks == 1
+            else on_ranks(ranks, _run_all, *arguments, **options)
+        )
         values = [np.load(Path(folder, f"{rank}.npy")) for rank in range(ranks)]
     return Outcomes(dict(zip(cases, zip(*reports, strict=True), strict=True)), values)
 

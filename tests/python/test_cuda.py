@@ -137,6 +137,25 @@ def test_experts_and_context_train_as_the_cpu_does(on_harness):
 
 
 @needs_harness
+@pytest.mark.nodes
+def test_overlap_and_two_levels_train_as_the_cpu_does(on_harness):
+    sparse = {"model.family": "qwen3_moe", "model.experts": 4, "model.experts_per_token": 4}
+    kept = {"parallel.zero": 3, "parallel.keep_in_node": True}
+    configs = [
+        {"parallel.tensor": 4, "parallel.overlap": True, "model.layers": 1},
+        sparse | {"parallel.expert": 4, "parallel.overlap": True, "model.layers": 1},
+        kept | {"parallel.context": 2},
+        kept | {"parallel.compress": "int8", "run.precision": "bf16"},
+    ]
+    cases = [(settings, order) for settings in configs for order in ORDERS]
+    outcomes = iter(train_on(4, cases, on_harness, node_ranks=2))
+    for settings in configs:
+        group = [next(outcomes) for _ in ORDERS]
+        assert "\nlinks " in group[0]["summary"]
+        assert_matches_cpu(group, settings)
+
+
+@needs_harness
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_offload_trains_as_the_cpu_does(on_harness, ranks):
     layout = (EVERY_AXIS if ranks > 1 else {}) | {"offload.dir": "swap"}

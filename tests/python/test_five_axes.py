@@ -92,6 +92,7 @@ KINDS = {
     },
     "precision": {None: {}, "bf16": {"run.precision": "bf16"}},
     "validation": {None: {}, "validation": {"train.eval_every": 2, "train.eval_batches": 1}},
+    "overlap": {None: {}, "collectives in pieces": {"parallel.overlap": True}},
     "executor": {None: {}, "a shuffled order": {"debug.shuffle_order": 5}},
 }
 COMMON = {

@@ -141,6 +141,7 @@ class Layout:
                 [None, *divisors(self.data)[1:-1] * 2] if zero else [None]
             ),
             "parallel.window": dice("window").choice([None, "18KB", "18KB", "1MB"]),
+            "parallel.overlap": dice("overlap").random() < 0.5,
             "debug.shuffle_order": None if index % 4 == 3 else index,
         }
         is_rare = zero == 3 and self.data > 1 and self.pipeline > 1
@@ -246,6 +247,12 @@ FEATURES = {
     "an uneven vocabulary and ffn": lambda x: VOCAB % x.tensor and (x["model.ffn"] or 0) % x.tensor,
     "sequence parallelism": lambda x: x.tensor > 1 and x["parallel.sequence"],
     "tensor ranks without it": lambda x: x.tensor > 1 and not x["parallel.sequence"],
+    "overlapped gathers": lambda x: (
+        x.tensor > 2 and x["parallel.overlap"] and x["parallel.sequence"]
+    ),
+    "overlapped all-reduces": lambda x: (
+        x.tensor > 1 and x["parallel.overlap"] and not x["parallel.sequence"]
+    ),
     "all three axes": lambda x: min(x.data, x.tensor, x.pipeline) > 1,
     "virtual stages": lambda x: is_piped(x) and x.stages > x.pipeline,
     "an empty stage": lambda x: is_piped(x) and 0 in x["parallel.stage_layers"][1:-1],

@@ -34,10 +34,10 @@ class CpuDevice final : public Device {
     if (!plan.warning.empty()) description_ += "; warning: " + plan.warning;
 
     for (const auto table :
-         {attention_kernels, attention_backward_kernels, convolution_kernels, delta_rule_kernels,
-          dispatch_kernels, elementwise_kernels, fp8_kernels, grouped_linear_kernels, heads_kernels,
-          linear_kernels, loss_kernels, norm_kernels, optimizer_kernels, orthogonalize_kernels,
-          router_kernels, token_kernels}) {
+         {attention_kernels, attention_backward_kernels, collective_kernels, convolution_kernels,
+          delta_rule_kernels, dispatch_kernels, elementwise_kernels, fp8_kernels,
+          grouped_linear_kernels, heads_kernels, linear_kernels, loss_kernels, norm_kernels,
+          optimizer_kernels, orthogonalize_kernels, router_kernels, token_kernels}) {
       for (const Kernel& kernel : table()) kernels_.emplace(kernel.name, kernel);
     }
     for (const Kernel& kernel : registered_kernels()) kernels_.emplace(kernel.name, kernel);

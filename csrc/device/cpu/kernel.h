@@ -65,6 +65,7 @@ std::string_view simd_target();
 /// The tables of the files in kernels/, for that target.
 std::span<const Kernel> attention_kernels();
 std::span<const Kernel> attention_backward_kernels();
+std::span<const Kernel> collective_kernels();
 std::span<const Kernel> convolution_kernels();
 std::span<const Kernel> delta_rule_kernels();
 std::span<const Kernel> dispatch_kernels();

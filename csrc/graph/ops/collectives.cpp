@@ -77,4 +77,14 @@ const Op transpose_ranks = {.name = name_of(Transfer::all_to_all),
                             .gradient = reverse<transpose_ranks>,
                             .recomputed = Op::Recomputed::in_full};
 
+const Op shift = {.name = name_of(Transfer::exchange),
+                  .kind = Op::Kind::transfer,
+                  .transfer = Transfer::exchange,
+                  .shape = unchanged};
+
+const Op sum_segments = {.name = "sum_segments", .shape = unchanged};
+
+const Op encode_int8 = {.name = "encode_int8"};
+const Op decode_int8 = {.name = "decode_int8"};
+
 }  // namespace sennit::ops

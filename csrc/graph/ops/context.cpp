@@ -86,8 +86,7 @@ ValueId attend_across_context(Sharder& s, const AttentionInputs& in, const Attri
       return x == kNone ? kNone : sennit::slice(graph, x, Dim::columns, part * width, width);
     };
     const auto gathered = [&](ValueId x) {
-      return graph.apply(all_gather, {heads_of(x)},
-                         along(MeshAxis::context, s.options.place).with("prefetch", true));
+      return graph.apply(all_gather, {heads_of(x)}, along(MeshAxis::context, s.options.place));
     };
     const AttentionInputs own{heads_of(in.q),           gathered(in.k),
                               gathered(in.v),           heads_of(in.sinks),

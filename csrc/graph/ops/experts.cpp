@@ -144,6 +144,11 @@ class TokenExchange {
   /// Whether some rows of what arrives stand for no token.
   bool is_sparse() const { return is_sparse_; }
 
+  /// The rows of the tokens that this dispatch takes.
+  ValueId own_tokens(ValueId x) {
+    return sennit::slice(graph_, x, Dim::rows, routing_.tokens.begin, routing_.tokens.size());
+  }
+
   /// Works out what goes where, and returns the choices of the tokens that will arrive.
   ValueId plan(ValueId ids, std::int64_t experts) {
     if (!is_sparse_) return ranks_ == 1 ? ids : graph_.apply(stack, {ids}, along_);
@@ -195,8 +200,13 @@ void shard_dispatch(Sharder& s) {
   TokenExchange exchange(s, routing);
   // Each rank has to bring tokens of its own. A gather needs no ids, so it runs beside the router.
   ValueId x = s.input(0, s.tensor.distinct());
+  routing.tokens = {0, s.graph.shape(x).rows};
+  if (const Attributes& a = s.attributes(); a.has("piece")) {
+    routing.tokens = part_of(routing.tokens.size(), a.get("pieces"), a.get("piece"));
+  }
+  x = exchange.own_tokens(x);
   if (!exchange.is_sparse()) x = exchange.send(x);
-  const ValueId own_ids = s.input(1, s.tensor.distinct());
+  const ValueId own_ids = exchange.own_tokens(s.input(1, s.tensor.distinct()));
   const std::int64_t experts = s.attributes().get("experts"), own = experts / place.size;
   const ValueId ids = exchange.plan(own_ids, experts);
   if (exchange.is_sparse()) x = exchange.send(x);
@@ -232,14 +242,22 @@ void shard_grouped(Sharder& s) {
   s.result(s.graph.apply(kernel, {x, weight, offsets}), s.tensor.whole());
 }
 
-void shard_combine(Sharder& s) {
-  Routing& routing = s.routings.at(s.logical(0).rows);
+/// The tokens of the dispatch whose rows are one of the node's inputs.
+ValueId combine_piece(Sharder& s, int input, ValueId all_gates) {
+  Routing& routing = s.routings.at(s.logical(input).rows);
   TokenExchange exchange(s, routing);
-  const ValueId rows = s.input(0, s.placements(0));
-  const ValueId gates = exchange.send(s.input(1, s.tensor.distinct(), DType::f32));
-  const ValueId y =
-      exchange.sum_back(s.graph.apply(combine_rows, {kNone, rows, routing.places, gates},
-                                      {{"first_row", 0}, {"sparse", exchange.is_sparse()}}));
+  const ValueId rows = s.input(input, s.placements(input));
+  const ValueId gates = exchange.send(exchange.own_tokens(all_gates));
+  return exchange.sum_back(s.graph.apply(combine_rows, {kNone, rows, routing.places, gates},
+                                         {{"first_row", 0}, {"sparse", exchange.is_sparse()}}));
+}
+
+/// After `halve_dispatches`, a third input has the rows of the second half of the tokens.
+void shard_combine(Sharder& s) {
+  const ValueId gates = s.input(1, s.tensor.distinct(), DType::f32);
+  ValueId y = combine_piece(s, 0, gates);
+  if (s.inputs() > 2)
+    y = s.graph.apply(concat, {y, combine_piece(s, 2, gates)}, {{"dim", Dim::rows}});
   const Shape uncut{DType::f32, s.options.tokens, s.graph.shape(y).cols};
   s.result(s.convert(MeshAxis::tensor, y, uncut, s.tensor.distinct(), s.tensor.resting()),
            s.tensor.resting());

@@ -34,11 +34,19 @@ Instruction instantiate(const RoutineStep& step, const Instruction& call) {
   }
   if (step.is_collective()) {
     instruction.action = step.op->transfer;
+    instruction.serial = step.attributes.get<int>("serial");
   } else {
     instruction.action =
         Launch{step.op, static_cast<int>(step.inputs.size()), locate(step, call), step.load < 1};
   }
   return instruction;
+}
+
+/// Those of a shift's two operands.
+std::vector<Route> routes_of(const RoutineStep& shift, const Mesh& mesh, int rank) {
+  const int ranks = mesh.size(shift.axis()), self = mesh.index(rank, shift.axis());
+  const int distance = shift.attributes.get<int>("distance");
+  return {{(self + distance) % ranks}, {(self - distance + ranks) % ranks}};
 }
 
 /// Gives beta 0 to the matmuls that begin a gradient's sum. `steps` are those of the call.
@@ -67,6 +75,7 @@ void cut_routines(Program& program, const Mesh& mesh) {
       for (const RoutineStep& step : call->routine->steps) {
         linked.push_back(instantiate(step, instruction));
         if (step.is_collective()) linked.back().stream = stream_along(step.axis());
+        if (step.op == &ops::shift) linked.back().routes = routes_of(step, mesh, program.rank);
       }
       overwrite_gradients(instruction, std::span(linked).last(call->routine->steps.size()));
     } else if (!std::holds_alternative<Hold>(instruction.action)) {

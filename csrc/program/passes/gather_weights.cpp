@@ -8,6 +8,9 @@
 // Under ZeRO 1 and 2 the group's own state is whole, and is gathered in place once a step.
 // Offloaded weights are copied to the device before their gather.
 //
+// With `parallel.keep_in_node` (hpZ), a rank keeps what it has gathered across nodes until the
+// group's last use in the step, so that the later gathers stay within the node.
+//
 // NCCL starts its transfers in the order of their issue, whatever their channels. A row of gathers
 // would hold up the tensor collective behind it until the last had begun, so there they are spread:
 //
@@ -15,6 +18,7 @@
 //     F 0, F 1, F 2                          gather 2, F 1, F 2
 
 #include <algorithm>
+#include <map>
 
 #include "program/passes/residency.h"
 
@@ -54,43 +58,90 @@ void spread_entries(const ResidencyEditor& editor, std::vector<Residence>& resid
   }
 }
 
+class WeightGatherer {
+ public:
+  explicit WeightGatherer(ResidencyEditor& editor)
+      : editor_(editor),
+        layout_(editor.layout),
+        offloaded_(layout_.tiers.weights != Tier::device) {}
+
+  void run() {
+    PerView<std::int64_t> windows;
+    for (const MeshView view : kMeshViews) {
+      windows[view] = is_windowed(view) ? editor_.device_window(view) : ResidencyEditor::kUnbounded;
+    }
+    std::vector<Residence> residences = editor_.residences(Slot::Kind::weight, windows);
+    const auto is_sharded = [&](const ParameterGroup& group) {
+      return layout_.mesh.size(group.sharded_over) > 1;
+    };
+    if (layout_.target.uses_nccl && std::ranges::any_of(editor_.compiler.groups.all, is_sharded)) {
+      spread_entries(editor_, residences);
+    }
+    for (const Residence& residence : residences) ++visits_[residence.group];
+    for (const Residence& residence : residences) {
+      const Store whole = gather(residence, *editor_.context.state.find(residence.group));
+      editor_.bind_calls(residence, Slot::Kind::weight, whole);
+      if (layout_.fp8) quantize_weights(editor_, residence, whole);
+    }
+  }
+
+ private:
+  bool is_windowed(MeshView view) const {
+    return offloaded_ || (layout_.shards_weights && layout_.shards(view) > 1);
+  }
+
+  /// Returns where the group's weights are whole.
+  Store gather(const Residence& residence, const GroupState& state) {
+    GroupTransfers shards = editor_.among_shards(state);
+    const auto make_store = [&](Range elements) {
+      return editor_.make_store(state.group, state.weights.dtype, elements);
+    };
+    const bool keeps =
+        layout_.keeps_in_node && shards.levels.across > 1 && visits_[state.group] > 1;
+    const bool is_kept = kept_.contains(state.group);
+    if (keeps && !is_kept) kept_[state.group] = make_store(shards.node_part);
+    Store whole = state.weights;
+    if (keeps && shards.levels.within == 1) {
+      whole = kept_[state.group];
+    } else if (is_windowed(editor_.group(state.group).view)) {
+      whole = make_store(shards.whole);
+    }
+
+    // The first level gathers into this, and the second from it.
+    const Store part = keeps ? kept_[state.group] : whole;
+    std::vector<Instruction>* added = &editor_.before(residence.enter).prefetches;
+    Store source = is_kept ? part : state.weights;
+    if (offloaded_ && !is_kept) {
+      added->push_back(editor_.copy(source, part, state.shard));
+      source = part;
+    }
+    if (shards.levels.across > 1 && !is_kept) {
+      // Below ZeRO-3, a gather's result is the rank's own state, which must not be rounded.
+      shards.gather_across_nodes(
+          source, part, layout_.shards_weights ? layout_.compression : Compression::none, *added);
+      source = part;
+      if (holds_up_routines()) added = &editor_.before(residence.first_use).prefetches;
+    }
+    shards.gather_within_node(source, whole, *added);
+    return whole;
+  }
+
+  /// Whether a transfer that waits for the network would keep the routines' own from starting.
+  bool holds_up_routines() const {
+    const Mesh& mesh = layout_.mesh;
+    return layout_.target.uses_nccl &&
+           mesh.size({MeshAxis::context, MeshAxis::tensor}) * mesh.size(MeshAxis::expert) > 1;
+  }
+
+  ResidencyEditor& editor_;
+  const Layout& layout_;
+  const bool offloaded_;
+  std::map<int, int> visits_;  // by group: its residences
+  std::map<int, Store> kept_;  // by group: this rank's part of its node's copy
+};
+
 }  // namespace
 
-void gather_weights(ResidencyEditor& editor) {
-  const Layout& layout = editor.layout;
-  const auto is_sharded = [&](const ParameterGroup& group) {
-    return layout.mesh.size(group.sharded_over) > 1;
-  };
-  const bool offloaded = layout.tiers.weights != Tier::device;
-  const auto is_windowed = [&](MeshView view) {
-    return offloaded || (layout.shards_weights && layout.shards(view) > 1);
-  };
-  PerView<std::int64_t> windows;
-  for (const MeshView view : kMeshViews) {
-    windows[view] = is_windowed(view) ? editor.device_window(view) : ResidencyEditor::kUnbounded;
-  }
-  std::vector<Residence> residences = editor.residences(Slot::Kind::weight, windows);
-  if (layout.target.uses_nccl && std::ranges::any_of(editor.compiler.groups.all, is_sharded)) {
-    spread_entries(editor, residences);
-  }
-  for (const Residence& residence : residences) {
-    const ParameterGroup& group = editor.group(residence.group);
-    const GroupState& state = *editor.context.state.find(residence.group);
-    const Store whole =
-        is_windowed(group.view)
-            ? editor.make_store(residence.group, state.weights.dtype, group.elements())
-            : state.weights;
-    editor.bind_calls(residence, Slot::Kind::weight, whole);
-    if (layout.fp8) quantize_weights(editor, residence, whole);
-
-    std::vector<Instruction>& prefetches = editor.before(residence.enter).prefetches;
-    if (offloaded) prefetches.push_back(editor.copy(state.weights, whole, state.shard));
-    if (!is_sharded(group)) continue;
-    const Store& source = offloaded ? whole : state.weights;
-    prefetches.push_back(editor.collective(Transfer::all_gather, editor.channel(group.sharded_over),
-                                           source.at(state.shard, Access::read),
-                                           whole.at(group.elements(), Access::write)));
-  }
-}
+void gather_weights(ResidencyEditor& editor) { WeightGatherer(editor).run(); }
 
 }  // namespace sennit::passes

@@ -171,7 +171,8 @@ class GradientReducer {
 
     std::vector<Instruction>* next = &after_last_use(residence);
     sum_copies(state.group, whole, *next);
-    sum_shards(state, whole, sum.has_earlier_rounds ? whole : sum.total, *next);
+    editor_.among_shards(state).reduce_scatter(whole, sum.has_earlier_rounds ? whole : sum.total,
+                                               *next);
     if (sum.has_earlier_rounds && offloaded_) {
       add_offloaded_rounds(residence, whole, state);
     } else if (sum.has_earlier_rounds) {
@@ -180,7 +181,7 @@ class GradientReducer {
       next->push_back(add(state, whole, sum.total));
     }
     sum.has_earlier_rounds = true;
-    if (sum.rounds.empty()) sum_replicas(state, sum.total, *next);
+    if (sum.rounds.empty()) editor_.among_replicas(state).all_reduce(sum.total, *next);
 
     const bool awaits_ties = sum.rounds.empty() && sum.is_tied() && sum.leave == editor_.end();
     if (offloaded_ && !awaits_ties) {
@@ -252,30 +253,17 @@ class GradientReducer {
              placement_of(member[1]) == kShared) {
         elements.end = (++member)->elements.end;
       }
-      const std::vector<int> ranks = editor_.channel(MeshAxis::tensor).ranks;
+      const std::vector<int> ranks = layout_.mesh.group(editor_.program.rank, MeshAxis::tensor);
       const auto first = ranks.begin() + (tensor.rank - tensor.rank % copies);
       to.push_back(all_reduce({"copies", {first, first + copies}, kLinkCtas}, whole, elements));
     }
   }
 
-  void sum_shards(const GroupState& state, const Store& whole, const Store& shard,
-                  std::vector<Instruction>& to) {
-    const ParameterGroup& group = editor_.group(state.group);
-    if (layout_.mesh.size(group.sharded_over) == 1) return;
-    to.push_back(editor_.collective(Transfer::reduce_scatter, editor_.channel(group.sharded_over),
-                                    whole.at(group.elements(), Access::read),
-                                    shard.at(state.shard, Access::write)));
-  }
-
-  void sum_replicas(const GroupState& state, const Store& shard, std::vector<Instruction>& to) {
-    const MeshAxes axes = editor_.group(state.group).replicated_over;
-    if (layout_.mesh.size(axes) == 1) return;
-    to.push_back(all_reduce(editor_.channel(axes), shard, state.shard));
-  }
-
   Instruction all_reduce(const Channel& channel, const Store& store, Range elements) {
-    return editor_.collective(Transfer::all_reduce, channel, store.at(elements, Access::read),
-                              store.at(elements, Access::write));
+    return {Transfer::all_reduce,
+            {store.at(elements, Access::read), store.at(elements, Access::write)},
+            editor_.program.stream(channel),
+            {.group = editor_.program.buffers[store.buffer].group}};
   }
 
   static Instruction add(const GroupState& state, const Store& term, const Store& sum) {

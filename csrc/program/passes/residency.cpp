@@ -149,10 +149,14 @@ Store ResidencyEditor::make_store(int group, DType dtype, Range elements, Tier t
       dtype, elements.begin};
 }
 
-Instruction ResidencyEditor::collective(Transfer transfer, const Channel& channel, Operand from,
-                                        Operand to) {
-  return {
-      transfer, {from, to}, program.stream(channel), {.group = program.buffers[to.buffer].group}};
+GroupTransfers ResidencyEditor::among_shards(const GroupState& state) {
+  const ParameterGroup& own = group(state.group);
+  return {layout, program, code_places_, state.group, own.sharded_over, own.elements()};
+}
+
+GroupTransfers ResidencyEditor::among_replicas(const GroupState& state) {
+  return {layout,     program, code_places_, state.group, group(state.group).replicated_over,
+          state.shard};
 }
 
 Instruction ResidencyEditor::copy(const Store& from, const Store& to, Range elements) const {

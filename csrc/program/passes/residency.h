@@ -3,6 +3,7 @@
 #include <limits>
 #include <vector>
 
+#include "program/passes/group_transfers.h"
 #include "program/passes/passes.h"
 #include "program/passes/window.h"
 
@@ -46,9 +47,10 @@ class ResidencyEditor {
   Store make_store(int group, DType dtype, Range elements, Tier tier = Tier::device);
   const ParameterGroup& group(int index) const { return compiler.groups.all[index]; }
 
-  Instruction collective(Transfer transfer, const Channel& channel, Operand from, Operand to);
+  /// Among the ranks that shard a group, and among the replicas of this rank's shard.
+  GroupTransfers among_shards(const GroupState& state);
+  GroupTransfers among_replicas(const GroupState& state);
   Instruction copy(const Store& from, const Store& to, Range elements) const;
-  Channel channel(MeshAxes axes) const { return channel_along(layout.mesh, program.rank, axes); }
 
   Additions& before(int position) { return added_[position]; }
   int end() const { return static_cast<int>(added_.size()) - 1; }
@@ -65,6 +67,7 @@ class ResidencyEditor {
   std::int64_t size_of_blocks(MeshView view, std::initializer_list<Range> ranges) const;
 
   std::vector<Additions> added_;
+  CodePlaces code_places_;
   std::vector<std::vector<int>> calls_;  ///< by block, the positions of its calls
 };
 

@@ -116,8 +116,7 @@ class WaveUpdate {
     const std::int64_t shift =
         joined_offset(compiler_.model.parameters[member.parameter], member.box) -
         member.elements.begin;
-    const Range shard =
-        part_of(group.size, mesh_.size(group.sharded_over), mesh_.index(rank, group.sharded_over));
+    const Range shard = compiler_.layout.shard_of(rank, group.sharded_over, group.elements());
     const Range elements = intersect(intersect(member.elements, shard),
                                      {matrix.first - shift, matrix.elements().end - shift});
     return {elements, elements.begin + shift};

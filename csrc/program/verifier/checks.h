@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cmath>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +15,17 @@
 
 // The checks of one rank's program. Each relies on those before it.
 namespace sennit::verifier {
+
+/// The ranks of a process group along one axis: so many, so far apart.
+struct AxisSpan {
+  int count = 1, step = 1;
+};
+
+/// One collective of the way from some elements to a rank's own part of them.
+struct ShardingLevel {
+  std::vector<int> ranks;
+  Range whole, part;
+};
 
 /// A linked program, and the statement of what it has to do.
 class Subject {
@@ -47,12 +60,17 @@ class Subject {
     return program.streams[transfer.stream].ranks;
   }
   /// How many ranks the transfer spans along each axis of a view. Nothing unless they are a block
-  /// of the mesh, of the kind that cuts each axis evenly.
-  const std::optional<PerAxis<int>>& extents(const Instruction& transfer, MeshView view) const {
+  /// of the mesh, of the kind that cuts each axis evenly, or one rank of each of such blocks.
+  const std::optional<PerAxis<AxisSpan>>& extents(const Instruction& transfer,
+                                                  MeshView view) const {
     return extents_[transfer.stream][view];
   }
   /// Whether it spans these axes wholly, and no other.
   bool runs_along(const Instruction& transfer, MeshAxes axes) const;
+  /// How the ranks along the axes divide the elements: within nodes, and then across them.
+  std::array<ShardingLevel, 2> levels(MeshAxes axes, Range elements) const;
+  /// Whether the collective is one of those two, from `whole` to `part` or back.
+  bool is_level(const Instruction& collective, MeshAxes axes, Range elements) const;
 
   /// `instruction` is the one at fault, or -1 where the fault is that one is missing.
   template <class... Args>
@@ -64,8 +82,8 @@ class Subject {
   }
 
  private:
-  std::vector<int> block_ranks_;                               // within this rank's pipeline
-  std::vector<PerView<std::optional<PerAxis<int>>>> extents_;  // by stream
+  std::vector<int> block_ranks_;                                    // within this rank's pipeline
+  std::vector<PerView<std::optional<PerAxis<AxisSpan>>>> extents_;  // by stream
 };
 
 using sennit::is;
@@ -111,6 +129,11 @@ inline const Attributes& attributes_of(const Instruction& kernel) {
   return std::get<Launch>(kernel.action).attributes;
 }
 
+/// Whether it is a test's, which overwrites a dead buffer with NaN.
+inline bool is_poison(const Instruction& instruction) {
+  return is(instruction, ops::fill) && std::isnan(attributes_of(instruction).get<double>("value"));
+}
+
 inline bool learns(const Subject& subject, const GroupState& state) {
   return subject.compiler.purpose == Purpose::train &&
          !subject.compiler.groups.all[state.group].is_frozen();
@@ -149,6 +172,10 @@ void check_order(const Subject& subject);
 
 /// Whatever is read has been written, and is still there.
 void check_memory(const Subject& subject);
+
+/// Checks each collective of int8 codes, and returns the program with exact ones in their places,
+/// which is what the remaining checks see. Nothing if there is none.
+std::optional<Program> without_compression(const Subject& subject);
 
 /// Each step of each of the rank's routines runs once for each micro-batch, on the right values.
 void check_routines(const Subject& subject);

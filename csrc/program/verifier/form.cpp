@@ -112,10 +112,13 @@ void check_exchange(const Subject& subject, int index) {
   for (std::size_t i = 0; i < exchange.routes.size(); ++i) {
     const auto& [buffer, view, access, alias_id] = exchange.operands[i];
     const int peer = exchange.routes[i].peer;
-    if (buffer < 0 || access == Access::update || view.shape.rows != 1 ||
-        view.shape.dtype != subject.compiler.layout.target.dtype || peer < 0 ||
+    const bool is_whole =
+        is_step(exchange)
+            ? view.column == 0
+            : view.shape.rows == 1 && view.shape.dtype == subject.compiler.layout.target.dtype;
+    if (buffer < 0 || access == Access::update || !is_whole || peer < 0 ||
         peer >= subject.ranks_of(exchange).size()) {
-      subject.reject(index, "has a message that is not a run of weights for one of its ranks");
+      subject.reject(index, "has a message that is not a run of values for one of its ranks");
     }
   }
 }
@@ -164,7 +167,9 @@ void check_instruction(const Subject& subject, int index) {
   const bool writes = std::holds_alternative<Write>(instruction.action);
   // The plan counts one workspace, which these kernels do not use.
   const bool may_run_aside =
-      !saves && !is_step(instruction) && (is_update(instruction) || is(instruction, ops::add));
+      !saves && !is_step(instruction) &&
+      (is_update(instruction) || is(instruction, ops::add) || is(instruction, ops::encode_int8) ||
+       is(instruction, ops::decode_int8));
   if (std::holds_alternative<Transfer>(instruction.action) != has_ranks ||
       (writes && instruction.stream != program.snapshot_stream) ||
       (launches && instruction.stream != kComputeStream && !may_run_aside)) {

@@ -79,7 +79,9 @@ class Ledger {
       const Instruction& instruction = subject_.program.instructions[index_];
       const std::vector<Operand>& operands = instruction.operands;
       const bool on_group = !operands.empty() && subject_.group_of(operands[0]) >= 0;
-      if (is_step(instruction)) {
+      if (!scattered_.empty()) {
+        finish_all_reduce(instruction);
+      } else if (is_step(instruction)) {
         add_terms(instruction);
       } else if (on_group &&
                  (takes_gradients(subject_, instruction) || is(instruction, ops::sum))) {
@@ -206,19 +208,26 @@ class Ledger {
     const Operand &from = reduction.operands[0], &to = reduction.operands[1];
     const GroupState& state = *subject_.state.find(subject_.group_of(from));
     const ParameterGroup& group = compiler_.groups.all[state.group];
-    const std::optional<PerAxis<int>>& extents = subject_.extents(reduction, group.view);
+    if (is(reduction, Transfer::reduce_scatter) && from.buffer == to.buffer &&
+        subject_.elements_of(from) == state.shard &&
+        subject_.is_level(reduction, group.replicated_over, state.shard)) {
+      scattered_ = {&reduction};
+      return sum_scattered(reduction);
+    }
+    const std::optional<PerAxis<AxisSpan>>& extents = subject_.extents(reduction, group.view);
     RunSums sums = read(from, to);
-    if (!transfer_of(reduction).gathers && (!subject_.runs_along(reduction, group.sharded_over) ||
-                                            subject_.elements_of(to) != state.shard)) {
+    if (!transfer_of(reduction).gathers &&
+        !subject_.is_level(reduction, group.sharded_over, group.elements())) {
       subject_.reject(index_, "does not scatter a group's gradients to its shards");
     }
+    if (!transfer_of(reduction).gathers) check_not_summed(group.replicated_over, sums);
     if (subject_.ranks_of(reduction) == subject_.holders_of(group)) {
       // The holders' programs differ, so each has to bring a sum that needs nothing more.
       check_complete(from, false);
       for (auto& [run, sum] : sums) sum.tied = true;
-    } else if (extents && (*extents)[MeshAxis::pipeline] == 1) {
+    } else if (extents && (*extents)[MeshAxis::pipeline].count == 1) {
       const auto has_other_elements = [&](MeshAxis axis) {
-        return group.sharded_over.contains(axis) && (*extents)[axis] > 1;
+        return group.sharded_over.contains(axis) && (*extents)[axis].count > 1;
       };
       if (transfer_of(reduction).gathers && std::ranges::any_of(kMeshAxes, has_other_elements)) {
         subject_.reject(index_, "sums the gradients of different shards");
@@ -230,14 +239,71 @@ class Ledger {
     write(to, sums);
   }
 
-  void sum_over(const PerAxis<int>& extents, SymbolicSum& sum) const {
+  /// Each rank sums only its own shard over the replicas, so others' terms would lack that.
+  void check_not_summed(MeshAxes replicas, const RunSums& sums) const {
+    for (const auto& [run, sum] : sums) {
+      for (const auto& part : sum.parts) {
+        const auto is_summed = [&](MeshAxis axis) {
+          return replicas.contains(axis) && part.first[axis] > 1;
+        };
+        if (std::ranges::none_of(kMeshAxes, is_summed)) continue;
+        subject_.reject(index_, "scatters gradients that are summed over the replicas already");
+      }
+    }
+  }
+
+  /// An all-reduce in two levels scatters a shard among its replicas, and gathers it again. What
+  /// this rank does to its own part meanwhile, the others do to theirs.
+  void sum_scattered(const Instruction& reduction) {
+    const Operand& shard = scattered_.front()->operands[0];
+    const MeshView view = compiler_.groups.all[subject_.group_of(shard)].view;
+    const std::optional<PerAxis<AxisSpan>>& extents = subject_.extents(reduction, view);
+    if (!extents) subject_.reject(index_, "sums gradients over ranks that do not share them");
+    RunSums sums = read(shard, shard);
+    for (auto& [run, sum] : sums) sum_over(*extents, sum);
+    write(shard, sums);
+  }
+
+  void finish_all_reduce(const Instruction& next) {
+    if (std::holds_alternative<Hold>(next.action) || is_poison(next)) return overwrite(next);
+    const Instruction& scatter = *scattered_.back();
+    const Operand& part = scatter.operands[1];
+    const GroupState& state = *subject_.state.find(subject_.group_of(part));
+    const MeshAxes replicas = compiler_.groups.all[state.group].replicated_over;
+    const auto is_part = [&](const Operand& operand) {
+      return operand.buffer == part.buffer &&
+             subject_.elements_of(operand) == subject_.elements_of(part);
+    };
+    const bool continues = transfer_of(next).is_collective && next.operands.size() == 2 &&
+                           is_part(next.operands[0]) && next.operands[1].buffer == part.buffer;
+    if (continues && is(next, Transfer::all_gather) &&
+        subject_.is_level(next, replicas, state.shard)) {
+      scattered_.pop_back();
+    } else if (continues && is(next, Transfer::reduce_scatter) &&
+               subject_.is_level(next, replicas, state.shard)) {
+      scattered_.push_back(&next);
+      sum_scattered(next);
+    } else if (continues && is(next, Transfer::all_reduce) && is_part(next.operands[1]) &&
+               subject_.ranks_of(next) == subject_.levels(replicas, state.shard).back().ranks) {
+      sum_scattered(next);
+    } else {
+      subject_.reject(index_, "comes while a sum of gradients lies scattered among the replicas");
+    }
+  }
+
+  /// The ranks have to be one from each of the blocks over which the terms are summed already.
+  void sum_over(const PerAxis<AxisSpan>& extents, SymbolicSum& sum) const {
     for (auto& [summed, terms] : sum.parts) {
       for (const MeshAxis axis : kMeshAxes) {
-        if (extents[axis] == 1) continue;
-        if (summed[axis] != 1) {
+        const auto [count, step] = extents[axis];
+        if (count == 1) continue;
+        if (summed[axis] > step) {
           subject_.reject(index_, "sums gradients twice along the axis '{}'", name_of(axis));
         }
-        summed[axis] = extents[axis];
+        if (summed[axis] < step) {
+          subject_.reject(index_, "sums gradients across nodes that are not summed within them");
+        }
+        summed[axis] *= count;
       }
     }
   }
@@ -295,6 +361,7 @@ class Ledger {
   const Compiler& compiler_;
   std::vector<TermSet> wanted_;                 // by parameter
   std::vector<IntervalMap<SymbolicSum>> sums_;  // by buffer
+  std::vector<const Instruction*> scattered_;   // the scatters that a gather has yet to undo
   int index_ = 0;
 };
 

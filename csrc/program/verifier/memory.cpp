@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "program/verifier/checks.h"
 #include "program/verifier/interval_map.h"
@@ -117,8 +116,8 @@ class MemoryCheck {
       }
     }
 
-    if (is(instruction, ops::fill) && std::isnan(attributes_of(instruction).get<double>("value"))) {
-      return arena_of(operand).assign(bytes, {.writer = index_});  // poison
+    if (is_poison(instruction)) {
+      return arena_of(operand).assign(bytes, {.writer = index_});
     }
     // Only a kernel spares the other columns of its rows.
     const bool spares = std::holds_alternative<Launch>(instruction.action);

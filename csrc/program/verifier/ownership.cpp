@@ -36,7 +36,7 @@ bool has_first_copy(const Subject& subject, const ParameterGroup& group, const M
 void check_group(const Subject& subject, const GroupState& state) {
   const ParameterGroup& group = subject.compiler.groups.all[state.group];
   const MeshAxes dividing = group.sharded_over.with(group.replicated_over);
-  const Range shard = own_run(subject, group.sharded_over, group.elements());
+  const Range shard = subject.levels(group.sharded_over, group.elements()).back().part;
   if (state.shard != shard) {
     subject.reject(-1, "it has the wrong shard of parameter group {}", state.group);
   }

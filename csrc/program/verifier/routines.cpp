@@ -135,7 +135,18 @@ class RoutineCheck {
 
   bool performs(const Instruction& instruction, const RoutineStep& step) const {
     if (!step.is_collective()) return is(instruction, *step.op);
-    return is(instruction, step.op->transfer) && subject_.runs_along(instruction, step.axis());
+    return is(instruction, step.op->transfer) && subject_.runs_along(instruction, step.axis()) &&
+           (step.op != &ops::shift || shifts_by(instruction, step.attributes.get<int>("distance")));
+  }
+
+  bool shifts_by(const Instruction& exchange, int distance) const {
+    const Channel& channel = subject_.program.streams[exchange.stream];
+    const int self = channel.index_of(subject_.program.rank);
+    const auto follows = [&](int later, int earlier) {
+      return later == (earlier + distance) % std::ssize(channel.ranks);
+    };
+    const std::vector<Route>& routes = exchange.routes;
+    return routes.size() == 2 && follows(routes[0].peer, self) && follows(self, routes[1].peer);
   }
 
   /// Whether the operand is the view `within` of the slot.

@@ -27,8 +27,9 @@ struct Party {
 
 bool match(const Instruction& a, const Instruction& b) {
   const Transfer kind = std::get<Transfer>(a.action), other = std::get<Transfer>(b.action);
+  if (a.serial != b.serial) return false;
   if (kind == Transfer::exchange || other == Transfer::exchange) {
-    return kind == other && a.origin.group == b.origin.group;
+    return kind == other && a.origin.same_routine(b.origin);
   }
   const auto facts = [](const Instruction& transfer) {
     const Origin& origin = transfer.origin;
@@ -56,7 +57,7 @@ Messages messages_of(const Instruction& exchange, Access access, int peer) {
 void check_messages(const Party& sender, const Party& receiver) {
   for (std::size_t position = 0; position < sender.transfers.size(); ++position) {
     const Instruction& sent = sender.program->instructions[sender.transfers[position]];
-    if (!is(sent, Transfer::exchange)) return;  // exchanges have channels of their own
+    if (!is(sent, Transfer::exchange)) continue;
     const Instruction& received = receiver.program->instructions[receiver.transfers[position]];
     const Channel& channel = sender.program->streams[sent.stream];
     if (messages_of(sent, Access::read, channel.index_of(receiver.program->rank)) ==

@@ -97,10 +97,15 @@ class WeightCheck {
   void gather(const Instruction& instruction) {
     const Operand &from = instruction.operands[0], &to = instruction.operands[1];
     const GroupState* state = subject_.state.find(subject_.group_of(to));
-    if (state == nullptr || !holds(from, *state, state->weights, state->shard) ||
+    // The replicas' gathers finish a sum of gradients, which has a check of its own.
+    if (state != nullptr &&
+        subject_.is_level(instruction, groups_[state->group].replicated_over, state->shard)) {
+      return overwrite(instruction);
+    }
+    if (state == nullptr || !holds(from, *state, state->weights, subject_.elements_of(from)) ||
         (to.buffer != from.buffer && subject_.buffer_of(to).role != Role::window) ||
-        subject_.elements_of(to) != groups_[state->group].elements() ||
-        !subject_.runs_along(instruction, groups_[state->group].sharded_over)) {
+        !subject_.is_level(instruction, groups_[state->group].sharded_over,
+                           groups_[state->group].elements())) {
       subject_.reject(index_, "does not gather the shards of one group's weights");
     }
     check_not_updated(from);

@@ -1,6 +1,7 @@
 #include "program/verifier/verifier.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "program/verifier/checks.h"
@@ -9,40 +10,48 @@ namespace sennit {
 namespace verifier {
 namespace {
 
-/// The block's extent along each axis, if the ranks are, in order, an aligned block of the mesh.
-std::optional<PerAxis<int>> extents_of(const Mesh& mesh, MeshView view,
-                                       const std::vector<int>& ranks) {
+/// Nothing unless the ranks are in order, and are every combination of their places on the axes,
+/// which on each axis are evenly spaced and fill an aligned stretch of it.
+std::optional<PerAxis<AxisSpan>> extents_of(const Mesh& mesh, MeshView view,
+                                            const std::vector<int>& ranks) {
   if (ranks.empty() || std::ranges::adjacent_find(ranks, std::greater_equal()) != ranks.end() ||
       ranks.front() < 0 || ranks.back() >= mesh.size()) {
     return std::nullopt;
   }
-  PerAxis<int> extents(1);
-  std::size_t count = 1;
+  PerAxis<AxisSpan> extents;
+  std::size_t combinations = 1;
   for (const MeshAxis axis : kMeshAxes) {
     if (!axes_of(view).contains(axis)) continue;
     const int first = mesh.index(ranks.front(), axis), last = mesh.index(ranks.back(), axis);
-    const int extent = extents[axis] = last - first + 1;
-    const auto is_outside = [&](int rank) {
+    int step = 0;
+    for (const int rank : ranks) {
       const int index = mesh.index(rank, axis);
-      return index < first || index > last;
-    };
-    if (extent < 1 || first % extent != 0 || mesh.size(axis) % extent != 0 ||
-        std::ranges::any_of(ranks, is_outside)) {
-      return std::nullopt;
+      if (index < first || index > last) return std::nullopt;
+      step = std::gcd(step, index - first);
     }
-    count *= extent;
+    if (step == 0) continue;
+    const int stretch = last - first + step;
+    if (first % stretch >= step || mesh.size(axis) % stretch != 0) return std::nullopt;
+    extents[axis] = {stretch / step, step};
+    combinations *= extents[axis].count;
   }
-  return count == ranks.size() ? std::optional(extents) : std::nullopt;
+  return combinations == ranks.size() ? std::optional(extents) : std::nullopt;
 }
 
-void check_values(const Subject& subject) {
-  check_memory(subject);
+void check_meanings(const Subject& subject) {
   check_routines(subject);
   check_weights(subject);
   check_matrices(subject);
   check_gradients(subject);
   check_totals(subject);
   check_snapshot(subject);
+}
+
+void check_values(const Subject& subject) {
+  check_memory(subject);
+  const std::optional<Program> exact = without_compression(subject);
+  if (!exact) return check_meanings(subject);
+  check_meanings({subject.compiler, subject.state, *exact, subject.guess});
 }
 
 /// What does not run is left blank, so that the others keep their numbers.
@@ -81,10 +90,36 @@ Range Subject::elements_of(const Operand& operand) const {
 }
 
 bool Subject::runs_along(const Instruction& transfer, MeshAxes axes) const {
-  const std::optional<PerAxis<int>>& extents = this->extents(transfer, view_of(axes));
+  const std::optional<PerAxis<AxisSpan>>& extents = this->extents(transfer, view_of(axes));
   return extents && std::ranges::all_of(kMeshAxes, [&](MeshAxis axis) {
-           return (*extents)[axis] == (axes.contains(axis) ? mesh.size(axis) : 1);
+           return (*extents)[axis].count == (axes.contains(axis) ? mesh.size(axis) : 1);
          });
+}
+
+std::array<ShardingLevel, 2> Subject::levels(MeshAxes axes, Range elements) const {
+  const std::vector<int> all = mesh.group(program.rank, axes);
+  const std::int64_t own = std::ranges::find(all, program.rank) - all.begin();
+  const int within = compiler.layout.levels(axes).within;
+  std::array<ShardingLevel, 2> found;
+  for (std::int64_t index = 0; index < std::ssize(all); ++index) {
+    if (index / within == own / within) found[0].ranks.push_back(all[index]);
+    if (index % within == own % within) found[1].ranks.push_back(all[index]);
+  }
+  for (auto& [ranks, whole, part] : found) {
+    const std::int64_t place = std::ranges::find(ranks, program.rank) - ranks.begin();
+    const Range run = part_of(elements.size(), std::ssize(ranks), place);
+    whole = elements;
+    part = elements = {elements.begin + run.begin, elements.begin + run.end};
+  }
+  return found;
+}
+
+bool Subject::is_level(const Instruction& collective, MeshAxes axes, Range elements) const {
+  Range larger = elements_of(collective.operands[0]), smaller = elements_of(collective.operands[1]);
+  if (transfer_of(collective).gathers) std::swap(larger, smaller);
+  return std::ranges::any_of(levels(axes, elements), [&](const ShardingLevel& level) {
+    return level.ranks == ranks_of(collective) && level.whole == larger && level.part == smaller;
+  });
 }
 
 }  // namespace verifier

@@ -48,7 +48,8 @@ std::unique_ptr<Operation> bind_exchange(Communicator& group, const Instruction&
   Communicator::Messages sends, receives;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     (exchange.operands[i].access == Access::read ? sends : receives)
-        .push_back({operands[i].data, operands[i].size(), exchange.routes[i].peer});
+        .push_back(
+            {operands[i].data, operands[i].rows * operands[i].stride, exchange.routes[i].peer});
   }
   return group.exchange(sends, receives, dtype);
 }

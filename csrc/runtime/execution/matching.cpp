@@ -46,7 +46,7 @@ struct Traffic {
     for (const std::int64_t fact : std::initializer_list<std::int64_t>{
              static_cast<int>(kind), static_cast<int>(view.shape.dtype),
              view.shape.rows * view.stride, origin.block, origin.micro_batch,
-             static_cast<int>(origin.phase), origin.group}) {
+             static_cast<int>(origin.phase), origin.group, instruction.serial}) {
       digest = random::fold(digest, fact);
     }
     ++transfers;

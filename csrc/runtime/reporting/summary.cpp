@@ -1,5 +1,7 @@
 #include "runtime/reporting/summary.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
 
@@ -78,6 +80,35 @@ std::string describe_experts(const Layout& layout) {
   return text + describe_zero(layout, MeshView::experts);
 }
 
+/// Empty if all collectives are flat, whole and exact.
+std::string describe_transfers(const Compiler& compiler) {
+  const Layout& layout = compiler.layout;
+  std::vector<std::string> parts;
+  for (const MeshAxis axis : {MeshAxis::tensor, MeshAxis::expert}) {
+    const auto is_in_pieces = [&](const auto& block) { return block->in_pieces.contains(axis); };
+    if (std::ranges::none_of(compiler.blocks, is_in_pieces)) continue;
+    parts.push_back(fmt::format("{} collectives overlap their matmuls", name_of(axis)));
+  }
+  bool shards_cross = false, has_two_levels = false, replicas_cross = false;
+  for (const ParameterGroup& group : compiler.groups.all) {
+    const Levels shards = layout.levels(group.sharded_over),
+                 replicas = layout.levels(group.replicated_over);
+    shards_cross |= shards.across > 1;
+    replicas_cross |= replicas.across > 1;
+    has_two_levels |= std::min(shards.within, shards.across) > 1 ||
+                      std::min(replicas.within, replicas.across) > 1;
+  }
+  if (has_two_levels) parts.emplace_back("data parallelism in two levels");
+  if (layout.keeps_in_node && shards_cross) parts.emplace_back("weights are kept within nodes");
+  if (layout.compression != Compression::none) {
+    parts.emplace_back(
+        shards_cross || replicas_cross
+            ? "int8 between nodes"
+            : "parallel.compress does nothing, as no gradient crosses between nodes");
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
 std::string describe_stages(const Compiler& compiler) {
   std::string text;
   for (std::size_t stage = 0; stage < compiler.stages.size(); ++stage) {
@@ -134,6 +165,8 @@ std::string summarize(const Engine& engine) {
   for (const std::string& warning : warnings_of(engine.compiler().blocks)) line("warning", warning);
   line("mesh", describe_mesh(layout));
   if (engine.model().has_experts()) line("experts", describe_experts(layout));
+  if (const std::string transfers = describe_transfers(engine.compiler()); !transfers.empty())
+    line("links", transfers);
   if (layout.schedule.stages() > 1) line("stages", describe_stages(engine.compiler()));
   line("batch", fmt::format("{} x {} sequences of {} tokens on each data rank",
                             layout.schedule.micro_batches, layout.micro_batch, layout.seq_len));

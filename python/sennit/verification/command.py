@@ -40,6 +40,8 @@ def find_fault(job: Job, sizes: Sizes) -> str:
         f"{shape.layers} layers {shape.hidden} wide, {shape.heads} heads ({shape.kv_heads} for "
         f"keys) of {shape.head_dim}, with random weights and data, in {folder}",
     )
+    if job.config["parallel.compress"] != "none":
+        _say("note", "parallel.compress changes the numbers, so the copy runs without it")
     together(lambda: write_data(job, sizes, LAST_STEP, folder) if _core.rank() == 0 else None)
     copy = settings_of(job, sizes, folder) | runs.SCHEDULE
     config = together(lambda: job.derive(shape, copy, runs.job_settings(folder)))

@@ -43,6 +43,8 @@ class Job:
     stages: int
     micro_batch: int
     micro_batches: int
+    overlaps: bool
+    """Whether its collectives may go in pieces."""
     groups: dict[str, list[int]]
     """This rank's process group along each axis of the mesh."""
 

@@ -145,6 +145,9 @@ def settings_of(job: Job, sizes: Sizes, folder: Path) -> Settings:
         "train.micro_batch": sizes.micro_batch,
         "train.global_batch": sizes.global_batch,
         "parallel.stage_layers": sizes.stage_layers,
+        "parallel.overlap": job.overlaps,  # The copy's few rows would not be cut by themselves.
+        # These change the numbers, and so cannot be held to one rank's.
+        "parallel.compress": None,
         "islands": None,
         # These are sizes for the whole model.
         "parallel.window": None,

@@ -2,6 +2,7 @@
 
 #include "catch.h"
 #include "fixture.h"
+#include "program/verifier/verifier.h"
 
 namespace sennit::test {
 namespace {
@@ -63,6 +64,14 @@ TEST_CASE("dropping a transfer of tokens or of keys is caught") {
       CHECK_FALSE(fault_of(compiled, without(program, index)).empty());
     }
   }
+}
+
+TEST_CASE("keys that would meet another rank's values are caught") {
+  Compiled compiled({.shape = {.layers = 1}, .parallel = {.context = 2}});
+  std::vector<Program> programs = compiled.link_all();
+  const std::vector<int> gathers = transfers(programs[1], Transfer::all_gather, "context");
+  programs[1] = swapping(programs[1], gathers[0], gathers[1]);
+  CHECK_THAT(message_of<Error>([&] { verify_transfers(programs); }), mentions("do not match"));
 }
 
 TEST_CASE("the keys of half the heads travel beside the other half's attention") {

@@ -256,6 +256,16 @@ void choose_experts(Dice dice, Job& job) {
     job.frozen.emplace_back(dice.among({"*.experts.*", "*.router.*", "*.down.*"}));
 }
 
+void choose_links(Dice dice, Job& job) {
+  ParallelConfig& parallel = job.parallel;
+  parallel.overlap = dice.one_in(2);
+  if (dice.one_in(2)) return;
+  job.target.node_ranks = dice.among({1, 2, 2, 3, 4, 4, 6, 8, 8});
+  parallel.two_level = true;
+  parallel.keep_in_node = dice.one_in(2);
+  parallel.compress = dice.among({Compression::none, Compression::int8});
+}
+
 enum class Kind : std::uint8_t { dense, tangled, five_axes };
 
 Job random_job(const Dice& dice, Kind kind) {
@@ -278,6 +288,7 @@ Job random_job(const Dice& dice, Kind kind) {
     job.trace = [dice](const ModelShape& shape) { return tangled_model(dice.of("tangle"), shape); };
   }
   choose_schedule(dice.of("schedule"), job);
+  choose_links(dice.of("links"), job);
   choose_zero(dice.of("zero"), job);
   choose_offload(dice.of("offload"), job);
   return job;

@@ -183,9 +183,10 @@ TEST_CASE("only the matmuls that run beside transfers leave them SMs") {
 
   // Without sequence parallelism the ranks repeat computations, which have to keep the same bits.
   for (const auto& [name, share] : shares({.tensor = 2, .sequence = false}, 1)) CHECK(share == 0);
-  auto tensor = shares({.tensor = 2}, 1);
+  auto tensor = shares({.tensor = 2, .overlap = false}, 1);
   CHECK(tensor["linear"] < 0.05);
   CHECK(tensor["linear_weight_gradient"] > 0.3);
+  CHECK(shares({.tensor = 2}, 1)["linear"] > 0.4);  // one piece of two
 
   CHECK(shares({.zero = 3}, 2)["linear"] > 0.3);
 }

@@ -1,6 +1,7 @@
 // Kernels whose every output element depends on the same element of their inputs.
 #include "device/cuda/kernels/activations.cuh"
 #include "device/cuda/multiprocessors.h"
+#include "device/operands/collectives.h"
 #include "device/operands/elementwise.h"
 
 namespace sennit::cuda {
@@ -213,10 +214,24 @@ Work activation_backward(Binding& call) {
   return for_function<ActivationBackward, T>(call, operands::ActivateBackward<T>(call));
 }
 
+template <class T>
+Work sum_segments(Binding& call) {
+  const operands::SumSegments<T> op(call);
+  return for_packs(Packs<kPack<T>>(like(op.sum)), [=] __device__(Pack<kPack<T>> at) {
+    auto sums = at.get(op.first);
+    for (int64_t segment = 0; segment < op.segments; ++segment) {
+      const auto terms = at.get(op.others[segment * op.sum.rows + at.row]);
+      sums = at.map([&](int i) { return sums[i] + terms[i]; });
+    }
+    at.set(op.sum, sums);
+  });
+}
+
 constexpr Kernel kKernels[] = {
     {"fill", fill_any<float>, fill_any<BFloat16>},
     {"copy", copy_fp32, copy_bf16},
     {"add", binary<float, true>, binary<BFloat16, true>},
+    {"sum_segments", sum_segments<float>, sum_segments<BFloat16>},
     {"multiply", binary<float, false>, binary<BFloat16, false>},
     {"select", select<float>, select<BFloat16>},
     {"compare", compare<float>, compare<BFloat16>},

@@ -1,7 +1,10 @@
 // Makes the FP8 codes of a matrix and of its transpose. A block of threads takes a tile into shared
 // memory from a source, which reads the values or works them out, and encodes its rows and its
 // columns from there. So a norm's or an activation's result need never be stored in bf16.
+//
+// The int8 codes that cross between nodes are made here too, by a warp for each block.
 #include "device/cuda/kernels/activations.cuh"
+#include "device/operands/collectives.h"
 #include "device/operands/fp8.h"
 
 namespace sennit::cuda {
@@ -269,7 +272,56 @@ Work quantize_norm(Binding& call) {
       {measure, encode_as<E4M3>(call, Normalized{residual ? sum : x, gain, bias, statistics}, to)});
 }
 
+/// A lane's four codes are one word of its block.
+static_assert(Int8Block::kElements == kCodes * kWarp);
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) encode_blocks(operands::Int8Codes<T> op) {
+  if (warp_index() >= op.blocks) return;
+  const Pack<kCodes> at{0, lane_index() * kCodes, kCodes};
+  const auto values = at.get(op.values_of(warp_index()));
+  unsigned largest = 0;
+#pragma unroll
+  for (int i = 0; i < kCodes; ++i) largest = Greater{}(largest, magnitude_bits(values[i]));
+  const float scale = Int8Block::scale_for(join_lanes(largest, Greater{})), inverse = 1 / scale;
+  unsigned word = 0;
+#pragma unroll
+  for (int i = 0; i < kCodes; ++i) {
+    const int code = scale == scale ? static_cast<int>(rintf(values[i] * inverse)) : 0;
+    word |= (static_cast<unsigned>(code) & 0xffU) << 8 * i;
+  }
+  Int8Block& block = op.block(0, warp_index());
+  reinterpret_cast<unsigned*>(block.codes)[lane_index()] = word;
+  if (lane_index() == 0) block.scale = scale;
+}
+
+template <class T>
+Work encode_int8(Binding& call) {
+  const auto op = operands::Int8Codes<T>::to_encode(call);
+  return
+      [=](const Queue& queue) { launch(queue, ceil_div(op.blocks, kWarps), encode_blocks<T>, op); };
+}
+
+template <class T>
+Work decode_int8(Binding& call) {
+  const auto op = operands::Int8Codes<T>::to_decode(call);
+  const Packs<kCodes> packs(Extent{op.blocks, Int8Block::kElements});
+  return for_packs(packs, [=] __device__(Pack<kCodes> at) {
+    Floats<kCodes> sums{};
+    for (int64_t row = 0; row < op.words.rows; ++row) {
+      const Int8Block& block = op.block(row, at.row);
+      const unsigned word = reinterpret_cast<const unsigned*>(block.codes)[at.col / kCodes];
+      sums = at.map([&](int i) {
+        return sums[i] + static_cast<float>(static_cast<std::int8_t>(word >> 8 * i)) * block.scale;
+      });
+    }
+    at.set(op.values_of(at.row), sums);
+  });
+}
+
 constexpr Kernel kKernels[] = {
+    {"encode_int8", encode_int8<float>, encode_int8<BFloat16>},
+    {"decode_int8", decode_int8<float>, decode_int8<BFloat16>},
     {"quantize", quantize, quantize},
     {"quantize_activation", quantize_activation, quantize_activation},
     {"quantize_activation_backward", quantize_activation_backward, quantize_activation_backward},
