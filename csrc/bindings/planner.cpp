@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "device/cpu/host.h"
 #include "planner/alternatives.h"
+#include "planner/nearest_fit.h"
 #include "planner/search.h"
 #include "planner/target.h"
 #include "program/listing.h"
@@ -50,6 +51,8 @@ py::dict to_dict(const Prediction& prediction) {
       "memory"_a = by_tier([&](int tier) { return prediction.arenas[tier].bytes; }),
       "room"_a = by_tier([&](int tier) { return prediction.available[tier]; }),
       "memory_by_category"_a = by_tier(categories),
+      "host_memory_per_node"_a = prediction.node_bytes,
+      "checkpoint_bytes"_a = prediction.checkpoint_bytes,
       "layout"_a = py::dict(
           "pipeline"_a = layout.mesh.size(MeshAxis::pipeline),
           "data"_a = layout.mesh.size(kDataAxes), "tensor"_a = layout.mesh.size(MeshAxis::tensor),
@@ -123,11 +126,16 @@ void bind_plans(py::module_& module) {
              compare_alternatives(p.job, p.cluster, prediction);
              return py::make_tuple(to_dict(prediction), prediction.trace);
            })
+      .def("step_seconds", [](Planner& p) { return predict(p.job, p.cluster).step_seconds; })
+      .def("fixed_keys",
+           [](Planner& p, const Overrides& given) { return fixed_keys(p.job.config, given); })
       .def("search",
-           [](Planner& p, int count) {
+           [](Planner& p, int count, const KeyNames& fixed) {
              py::list rows;
-             for (const auto& [overrides, prediction] : search(p.job, p.cluster, count)) {
-               rows.append(py::make_tuple(overrides, to_dict(prediction)));
+             for (const Found& found : search(p.job, p.cluster, count, fixed)) {
+               py::dict plan = to_dict(found.prediction);
+               plan["slow_links_step_seconds"] = found.slow_seconds;
+               rows.append(py::make_tuple(found.overrides, plan));
              }
              return rows;
            })

@@ -6,8 +6,10 @@ namespace {
 /// Less than these is within the model's own error, and not worth a second copy or coarser numbers.
 constexpr double kEarlyGain = 1.03, kFp8Gain = 1.1;
 
-std::optional<double> seconds_of(const Job& job, const Cluster& cluster) {
-  return try_layout(job, cluster, target_on(cluster, job.config.run), budget_on(cluster, job))
+std::optional<double> seconds_of(const Job& job, const Cluster& cluster,
+                                 bool needs_headroom = false) {
+  return try_layout(job, cluster, target_on(cluster, job.config.run), budget_on(cluster, job),
+                    {.needs_headroom = needs_headroom})
       .step_seconds;
 }
 
@@ -19,21 +21,23 @@ std::optional<std::string> doubt_fp8(const Job& job, const Cluster& cluster, dou
   const std::optional<double> other = seconds_of(wide, cluster);
   if (!other || *other >= kFp8Gain * seconds) return std::nullopt;
   return fmt::format(
-      "in FP8 this job runs at {:.2f} times its speed in bf16: its layers' matmuls are too small, "
-      "or too little of its step, to gain; use run.precision=bf16",
+      "FP8 is only {:.2f} times as fast as bf16 here, because the layers' matmuls are small or "
+      "take "
+      "little of the step; use run.precision=bf16",
       *other / seconds);
 }
 
 }  // namespace
 
-EarlyShare best_early_share(const Job& job, const Cluster& cluster, double seconds) {
+EarlyShare best_early_share(const Job& job, const Cluster& cluster, double seconds,
+                            bool needs_headroom) {
   const OffloadConfig& offload = job.config.offload;
   EarlyShare best{offload.early_share, seconds};
   if (offload.optimizer == Offload::none || offload.device_share == 1) return best;
   Job changed = job;
   for (const double share : {0.125, 0.25, 0.5, 1.0}) {
     changed.config.offload.early_share = share;
-    const std::optional<double> tried = seconds_of(changed, cluster);
+    const std::optional<double> tried = seconds_of(changed, cluster, needs_headroom);
     if (!tried) break;  // a larger second copy would not fit either
     if (*tried * kEarlyGain < best.step_seconds) best = {share, *tried};
   }
@@ -46,8 +50,8 @@ void compare_alternatives(const Job& job, const Cluster& cluster, Prediction& pr
   if (const EarlyShare best = best_early_share(job, cluster, seconds);
       best.step_seconds < seconds) {
     prediction.advice.push_back(
-        fmt::format("the host waits for gradients that it could be updating; "
-                    "offload.early_share={} makes a step that is not clipped {:.0f}% shorter",
+        fmt::format("the host could update weights while the backward pass runs; "
+                    "offload.early_share={} shortens each unclipped step by {:.0f}%",
                     best.share, 100 * (1 - best.step_seconds / seconds)));
   }
   if (!prediction.layout.fp8) return;

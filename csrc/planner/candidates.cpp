@@ -1,6 +1,7 @@
 #include "planner/candidates.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <set>
 
@@ -16,6 +17,8 @@ constexpr int kLeastContextTokens = 8192;
 
 struct OffloadChoice {
   Offload optimizer = Offload::none, parameters = Offload::none, activations = Offload::none;
+
+  auto operator<=>(const OffloadChoice&) const = default;
 };
 
 /// Choices of which neither is surely the cheaper.
@@ -51,12 +54,13 @@ std::vector<int> divisors(int number, std::int64_t most) {
 class Lister {
  public:
   Lister(const Job& job, const Cluster& cluster, const Target& target, const MemoryBudget& budget,
-         const Filter& wanted)
+         const KeyNames& fixed, const Filter& wanted)
       : job_(job),
         own_(job.config),
         cluster_(cluster),
         target_(target),
         budget_(budget),
+        fixed_(fixed),
         wanted_(wanted),
         blocks_(static_cast<int>(job.model.blocks.size())),
         ranks_a_node_(cluster.ranks_a_node(job.ranks)) {}
@@ -65,7 +69,11 @@ class Lister {
     for (const int tensor : divisors(job_.ranks, std::max(ranks_a_node_, own_.parallel.tensor))) {
       for (const int context : context_sizes(job_.ranks / tensor)) {
         for (const int expert : expert_sizes()) {
-          add_meshes({.tensor = tensor, .context = context, .expert = expert});
+          if (allows("parallel.tensor", own_.parallel.tensor, tensor) &&
+              allows("parallel.context", own_.parallel.context, context) &&
+              allows("parallel.expert", own_.parallel.expert, expert)) {
+            add_meshes({.tensor = tensor, .context = context, .expert = expert});
+          }
         }
       }
     }
@@ -76,6 +84,11 @@ class Lister {
  private:
   using ScheduleChoice =
       std::pair<std::string_view, int>;  ///< a schedule, and the stages on each rank
+
+  /// Whether the key, of which the job has `own`, may take this value.
+  bool allows(std::string_view key, const auto& own, const auto& value) const {
+    return own == value || !fixed_.contains(key);
+  }
 
   std::vector<int> context_sizes(int ranks) const {
     std::vector<int> sizes = divisors(ranks, own_.data.seq_len / 2);
@@ -101,7 +114,9 @@ class Lister {
   /// Those that split each layer as `settings` does.
   void add_meshes(Settings settings) {
     costs_.clear();
-    for (const int pipeline : divisors(job_.ranks / settings.tensor / settings.context, blocks_)) {
+    for (const int pipeline : divisors(job_.ranks / settings.tensor / settings.context,
+                                       std::max(blocks_, own_.parallel.pipeline))) {
+      if (!allows("parallel.pipeline", own_.parallel.pipeline, pipeline)) continue;
       settings.pipeline = pipeline;
       if (own_.train.global_batch % settings.data(job_) == 0 &&
           job_.ranks / pipeline % settings.expert == 0) {
@@ -120,9 +135,18 @@ class Lister {
       if (pipeline > 1) orders.insert({"interleaved", stages});
       orders.insert({"breadth-first", stages});
     }
-    if (pipeline == own_.parallel.pipeline) {
-      orders.insert({own_.parallel.schedule, own_.parallel.virtual_stages});
+    const ParallelConfig& own = own_.parallel;
+    if (pipeline == own.pipeline) orders.insert({own.schedule, own.virtual_stages});
+    if (fixed_.contains("parallel.schedule")) {
+      orders.insert({{own.schedule, 1}, {own.schedule, own.virtual_stages}});
     }
+    if (fixed_.contains("parallel.virtual_stages") && own.virtual_stages > 1) {
+      orders.insert({{"interleaved", own.virtual_stages}, {"breadth-first", own.virtual_stages}});
+    }
+    std::erase_if(orders, [&](const ScheduleChoice& order) {
+      return !allows("parallel.schedule", own.schedule, order.first) ||
+             !allows("parallel.virtual_stages", own.virtual_stages, order.second);
+    });
     return orders;
   }
 
@@ -132,6 +156,7 @@ class Lister {
         4 * target_.micro_batch_tokens * settings.tensor * settings.context / own_.data.seq_len,
         own_.train.micro_batch.value_or(1));
     for (const int micro_batch : divisors(own_.train.global_batch / settings.data(job_), largest)) {
+      if (!allows("train.micro_batch", own_.train.micro_batch, micro_batch)) continue;
       for (const auto& [schedule, stages] : orders(settings.pipeline)) {
         settings.micro_batch = micro_batch;
         settings.schedule = schedule;
@@ -153,6 +178,7 @@ class Lister {
     for (const auto& [recompute, keep] : {std::pair(Recompute::none, Keep::all),
                                           {Recompute::selective, Keep::costly},
                                           {Recompute::full, Keep::inputs}}) {
+      if (!allows("train.recompute", own_.train.recompute, recompute)) continue;
       settings.recompute = recompute;
       layout.keep = keep;
       const std::tuple key(layout.micro_batch, keep, layout.schedule.splits_backward);
@@ -167,28 +193,42 @@ class Lister {
   }
 
   std::vector<Residency> shardings(const Settings& settings) const {
-    if (!settings.may_shard(job_)) return {{.zero = 0}};
+    const ParallelConfig& own = own_.parallel;
     const int data = settings.data(job_);
+    if (fixed_.contains("parallel.shard_group") && data % own.shard_group.value_or(1) != 0)
+      return {};
+    if (!settings.may_shard(job_)) return {{.zero = 0}};
     const int in_node = std::max(1, ranks_a_node_ / settings.tensor / settings.context);
+    const int own_shards = own.shard_group.value_or(data);
     std::vector<Residency> all;
-    for (const int shards :
-         std::set{data, in_node, 8 * in_node, own_.parallel.shard_group.value_or(data)}) {
-      if ((shards * settings.context == 1 && data > 1) || data % shards != 0) continue;
+    for (const int shards : std::set{data, in_node, 8 * in_node, own_shards}) {
+      const bool shards_nothing =
+          shards * settings.context == 1 && data > 1 && shards != own_shards;
+      if (shards_nothing || data % shards != 0 ||
+          !allows("parallel.shard_group", own_shards, shards))
+        continue;
       for (const int zero : {1, 2, 3}) all.push_back({zero, shards});
     }
-    all.push_back({.zero = 0});
+    if (allows("parallel.shard_group", own.shard_group, std::nullopt)) all.push_back({.zero = 0});
+    std::erase_if(all,
+                  [&](const Residency& it) { return !allows("parallel.zero", own.zero, it.zero); });
     return all;
   }
 
-  /// Adds the layout with as little offload as may fit. True if it surely needs none.
+  /// Adds the layout with as little offload as may fit. True if it surely needs no more than is
+  /// fixed.
   bool add_offloads(const Settings& settings, const Residency& sharding, const Estimate& estimate) {
-    const auto add = [&](const OffloadChoice& choice) {
-      return add_if_it_may_fit(settings, sharding, choice, estimate);
-    };
     const OffloadConfig& own = own_.offload;
-    if (std::max({own.optimizer, own.parameters, own.activations}) != Offload::none) {
-      add({own.optimizer, own.parameters, own.activations});
-    }
+    std::map<OffloadChoice, bool> added;
+    const auto add = [&](OffloadChoice choice) {
+      if (fixed_.contains("offload.optimizer")) choice.optimizer = own.optimizer;
+      if (fixed_.contains("offload.parameters")) choice.parameters = own.parameters;
+      if (fixed_.contains("offload.activations")) choice.activations = own.activations;
+      if (!added.contains(choice))
+        added[choice] = add_if_it_may_fit(settings, sharding, choice, estimate);
+      return added[choice];
+    };
+    add({own.optimizer, own.parameters, own.activations});
     if (add({})) return true;
     for (const Rung& rung : kOffloadLadder) {
       bool is_enough = false;
@@ -198,6 +238,15 @@ class Lister {
       if (is_enough) break;
     }
     return false;
+  }
+
+  std::vector<double> device_shares(const OffloadChoice& choice) const {
+    if (fixed_.contains("offload.device_share")) return {own_.offload.device_share};
+    if (choice.optimizer == Offload::none || cluster_.is_cpu()) return {0};
+    std::vector<double> shares = {0, 0.25, 0.5, 0.75};
+    // With every update on the device, none is left to be early.
+    if (allows("offload.early_share", own_.offload.early_share, 0.0)) shares.push_back(1);
+    return shares;
   }
 
   /// The CPU's own memory is the host's, and swap files need a place.
@@ -216,8 +265,7 @@ class Lister {
                                                  choice.parameters, choice.activations};
     TierBytes bytes = estimate.bytes(residency);
     if (!budget_.fits(bytes)) return false;
-    for (const double share : {0.0, 0.25, 0.5, 0.75, 1.0}) {
-      if (share > 0 && (choice.optimizer == Offload::none || cluster_.is_cpu())) break;
+    for (const double share : device_shares(choice)) {
       residency.device_share = share;
       found_.push_back({settings, estimate.seconds(residency)});
     }
@@ -232,6 +280,7 @@ class Lister {
   const Cluster& cluster_;
   const Target& target_;
   const MemoryBudget& budget_;
+  const KeyNames& fixed_;
   const Filter& wanted_;
   int blocks_, ranks_a_node_;
   std::map<std::tuple<int, Keep, bool>, BlockCosts> costs_;  ///< under the present split
@@ -245,8 +294,9 @@ bool Settings::may_shard(const Job& job) const {
 }
 
 std::vector<Candidate> list_candidates(const Job& job, const Cluster& cluster, const Target& target,
-                                       const MemoryBudget& budget, const Filter& wanted) {
-  return Lister(job, cluster, target, budget, wanted).list();
+                                       const MemoryBudget& budget, const KeyNames& fixed,
+                                       const Filter& wanted) {
+  return Lister(job, cluster, target, budget, fixed, wanted).list();
 }
 
 Job with(const Job& job, const Settings& settings) {
@@ -268,7 +318,8 @@ Job with(const Job& job, const Settings& settings) {
   const Residency& residency = settings.residency;
   const int data = settings.data(job);
   if (settings.may_shard(job)) parallel.zero = residency.zero;
-  if (residency.zero == 0 || residency.shards != parallel.shard_group) parallel.shard_group.reset();
+  const bool is_unsharded = residency.zero == 0 && settings.may_shard(job);
+  if (is_unsharded || residency.shards != parallel.shard_group) parallel.shard_group.reset();
   if (residency.zero > 0 && residency.shards != data) parallel.shard_group = residency.shards;
   OffloadConfig& offload = changed.config.offload;
   offload.optimizer = residency.optimizer;
@@ -277,6 +328,11 @@ Job with(const Job& job, const Settings& settings) {
   offload.device_share = residency.device_share;
   if (offload.optimizer == Offload::none || offload.device_share == 1) offload.early_share = 0;
   return changed;
+}
+
+std::int64_t effort_to_compile(const Job& job) {
+  constexpr std::int64_t kLeast = 3000;
+  return std::max(kLeast, kEffortABlock * std::ssize(job.model.blocks));
 }
 
 }  // namespace sennit::planner

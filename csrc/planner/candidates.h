@@ -6,8 +6,11 @@
 #include <vector>
 
 #include "planner/estimate.h"
+#include "planner/overrides.h"
 
 namespace sennit::planner {
+
+inline constexpr std::int64_t kEffortABlock = 20;
 
 /// The settings that change how a step is run, but not what it computes.
 struct Settings {
@@ -34,10 +37,16 @@ struct Candidate {
 /// Whether to list the layouts of a mesh, a schedule and a micro-batch. Empty takes them all.
 using Filter = std::function<bool(const Settings&)>;
 
-/// The layouts that the job can take and that may fit, the likeliest to be fast first.
+/// The layouts that the job can take, that leave the `fixed` keys as it has them, and that may fit.
+/// The likeliest to be fast come first.
 std::vector<Candidate> list_candidates(const Job& job, const Cluster& cluster, const Target& target,
-                                       const MemoryBudget& budget, const Filter& wanted = {});
+                                       const MemoryBudget& budget, const KeyNames& fixed,
+                                       const Filter& wanted = {});
 
 Job with(const Job& job, const Settings& settings);
+
+/// Effort is counted in instructions, not in seconds, so that a search always ends the same. This
+/// is what a layout costs before its first instruction.
+std::int64_t effort_to_compile(const Job& job);
 
 }  // namespace sennit::planner

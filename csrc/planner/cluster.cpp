@@ -100,4 +100,21 @@ Cluster parse_cluster(std::string_view yaml, const std::string& source) {
   return cluster;
 }
 
+Cluster with_slow_links(Cluster cluster) {
+  const auto halve = [](std::int64_t& bandwidth) { bandwidth -= bandwidth / 2; };
+  const auto slow_down = [&](Link& link) {
+    halve(link.bandwidth);
+    if (link.sum_bandwidth) halve(*link.sum_bandwidth);
+    link.latency_us *= 2;
+  };
+  slow_down(cluster.links.host);
+  if (cluster.links.node) slow_down(*cluster.links.node);
+  if (cluster.links.network) slow_down(*cluster.links.network);
+  if (cluster.nvme) {
+    halve(cluster.nvme->read);
+    halve(cluster.nvme->write);
+  }
+  return cluster;
+}
+
 }  // namespace sennit::planner

@@ -85,4 +85,7 @@ struct Cluster {
 /// One Refusal names every problem.
 Cluster parse_cluster(std::string_view yaml, const std::string& source);
 
+/// The same machine with every link and drive half as fast, as a shared or badly set up one may be.
+Cluster with_slow_links(Cluster cluster);
+
 }  // namespace sennit::planner

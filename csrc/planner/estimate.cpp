@@ -50,11 +50,16 @@ BlockCosts::BlockCosts(const Job& job, const Cluster& cluster, const Layout& lay
   const CompiledBlocks compiled =
       Compiler(job.model, layout, job.config.optimizer, Purpose::train, 0).blocks;
   const std::vector<std::vector<int>> users = job.model.users();
-  Prices prices(cluster, job.config.run, layout);
+  const Cluster slow_cluster = with_slow_links(cluster);
+  Prices prices(cluster, job.config.run, layout), slow_prices(slow_cluster, job.config.run, layout);
+  double total = 0, slow_total = 0;
   for (int index = 0; index < compiled.size(); ++index) {
     Block& block = blocks_.emplace_back(Block{.kept_bytes = kept_bytes(*compiled[index])});
     for (const Phase phase : kPhases) {
-      const double seconds = prices.routine(compiled[index]->routines[index_of(phase)]).seconds;
+      const Routine& routine = compiled[index]->routines[index_of(phase)];
+      const double seconds = prices.routine(routine).seconds;
+      total += seconds;
+      slow_total += slow_prices.routine(routine).seconds;
       block.nanoseconds[index_of(phase)] = static_cast<std::int64_t>(seconds * 1e9);
     }
     for (const int id : job.model.blocks[index].parameters) {
@@ -65,6 +70,7 @@ BlockCosts::BlockCosts(const Job& job, const Cluster& cluster, const Layout& lay
           place.box(parameter.shape(), place.place(parameter)).size();
     }
   }
+  slowdown_ = slow_total / total;
 }
 
 Estimate::Estimate(const Job& job, const Cluster& cluster, const Layout& layout,
@@ -72,7 +78,8 @@ Estimate::Estimate(const Job& job, const Cluster& cluster, const Layout& layout,
     : layout_(layout),
       rule_(&named_rule(job.config.optimizer)),
       has_experts_(job.model.has_experts()),
-      prices_(cluster, job.config.run, layout) {
+      prices_(cluster, job.config.run, layout),
+      slowdown_(costs.slowdown_) {
   const Schedule& schedule = layout.schedule;
   std::vector<std::int64_t> totals;
   totals.reserve(costs.blocks_.size());
@@ -245,7 +252,9 @@ Estimate::Seconds Estimate::seconds(const Residency& residency) const {
       residency.activations, ways * idle_share_ * static_cast<double>(fullest_.produced));
   const double traffic = std::max(dense.collectives + experts.collectives,
                                   dense.offload + experts.offload + activations);
-  return {std::max(pipeline_seconds_ + dense.update + experts.update, traffic), traffic};
+  const double update = dense.update + experts.update;
+  return {std::max(pipeline_seconds_ + update, traffic), traffic,
+          std::max(slowdown_ * pipeline_seconds_ + update, 2 * traffic)};
 }
 
 }  // namespace sennit::planner

@@ -36,6 +36,7 @@ class BlockCosts {
     PerView<ElementCounts> elements;
   };
   std::vector<Block> blocks_;
+  double slowdown_ = 1;  ///< of all the blocks together, over slow links
 };
 
 /// Of a layout under any residency.
@@ -48,6 +49,7 @@ class Estimate {
   struct Seconds {
     double least = 0;    ///< if every transfer is hidden that can be
     double traffic = 0;  ///< of the busiest link
+    double slow = 0;     ///< as `least`, over slow links
   };
   Seconds seconds(const Residency& residency) const;
 
@@ -75,6 +77,7 @@ class Estimate {
   const UpdateRule* rule_;  ///< of the parameters that learn
   bool has_experts_;
   Prices prices_;
+  double slowdown_;
   double pipeline_seconds_ = 0;
   Rank heaviest_, fullest_;  ///< the ranks with the most parameters and the most activations
   double stage_share_ = 0;   ///< of a rank's parameters, those that a window holds at the least

@@ -19,6 +19,35 @@ constexpr int kDevice = static_cast<int>(Tier::device), kHost = static_cast<int>
 /// What a rank has taken of the host before it compiles: Python and the libraries.
 constexpr std::int64_t kProcessBytes = 72 * kMiB;
 
+/// The share of the memory that should stay free, since drivers and libraries differ in their
+/// needs.
+constexpr double kHeadroom = 0.05;
+
+/// The host's memory needs none under a cap, which the user chose, nor if gradients can spill.
+MemoryBudget less_headroom(MemoryBudget budget, const OffloadConfig& offload) {
+  const auto shrink = [](std::int64_t& bytes) {
+    bytes -= static_cast<std::int64_t>(kHeadroom * static_cast<double>(bytes));
+  };
+  shrink(budget.bytes[kDevice]);
+  if (!offload.host_memory && !may_spill(offload)) shrink(budget.bytes[kHost]);
+  return budget;
+}
+
+/// A checkpoint stores every slot in fp32, however narrow it is in memory.
+std::int64_t checkpoint_bytes(const Job& job, const Layout& layout) {
+  const std::vector<const UpdateRule*> rules = choose_rules(job.model, job.config.optimizer);
+  std::int64_t bytes = 0;
+  for (std::size_t id = 0; id < rules.size(); ++id) {
+    const Parameter& parameter = job.model.parameters[id];
+    if (parameter.saved != Saved::whole) continue;
+    for (const StateSlot& slot :
+         declare_slots(rules[id], {.keeps_average = layout.keeps_average})) {
+      if (slot.is_saved) bytes += parameter.shape().size() * size_of(DType::f32);
+    }
+  }
+  return bytes;
+}
+
 std::set<std::string> describe_attention(const CompiledBlocks& blocks, const GpuTraits& gpu) {
   std::set<std::string> routes;
   for (const auto& block : blocks) {
@@ -143,6 +172,8 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
 
   Prediction prediction{.layout = compiler.layout, .available = budget.bytes};
   TierBytes beside_arenas{};
+  std::int64_t host_bytes = 0;
+  bool has_headroom = true;
   const auto begin_outline = [&](int at) {
     return std::async(std::launch::async, [&outlines, at] { return outlines.at(at); });
   };
@@ -151,6 +182,8 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
     auto [outline, demand] = next.get();
     if (at + 1 < compiler.layout.mesh.size(MeshAxis::pipeline)) next = begin_outline(at + 1);
     prediction.fits = prediction.fits && budget.fits(demand.total());
+    has_headroom = has_headroom && less_headroom(budget, job.config.offload).fits(demand.total());
+    host_bytes = std::max(host_bytes, budget.host_bytes_of(demand.total()));
     for (int tier = 0; tier < kTiers; ++tier) {
       beside_arenas[tier] = std::max(beside_arenas[tier], demand.beside_arenas()[tier]);
       if (outline.arena_bytes[tier] <= prediction.arenas[tier].bytes) continue;
@@ -165,6 +198,9 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
         std::max<std::int64_t>(0, prediction.available[tier] - beside_arenas[tier]);
   }
   if (cluster.is_cpu()) prediction.available[kDevice] = prediction.available[kHost];
+  prediction.node_bytes =
+      cluster.ranks_a_node(job.ranks) * (host_bytes + kProcessBytes + kHostSlackBytes);
+  prediction.checkpoint_bytes = checkpoint_bytes(job, compiler.layout);
 
   std::future real = std::async(std::launch::async, [&] { return pipeline.step_seconds(); });
   const Pipeline::Ideal ideal = pipeline.ideal();
@@ -179,27 +215,42 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace) {
   if (const std::optional<GpuTraits>& gpu = compiler.layout.target.gpu) {
     prediction.attention = describe_attention(compiler.blocks, *gpu);
   }
-  prediction.advice = advise(compiler, prices, prediction.bubble_seconds / step);
+  prediction.advice = advise(job.config, compiler, prices, prediction.bubble_seconds / step);
+  // An automatic micro-batch shrinks by itself where less is free.
+  const bool adapts = memory_sets_micro_batch(job.config, compiler.layout.target) &&
+                      compiler.layout.micro_batch > 1;
+  if (prediction.fits && !has_headroom && !adapts) {
+    prediction.advice.push_back(
+        fmt::format("this layout leaves less than {:.0f}% of the memory free, so it may not fit "
+                    "where drivers and libraries take a little more",
+                    100 * kHeadroom));
+  }
   if (with_trace) prediction.trace = pipeline.trace();
   return prediction;
 }
 
 Trial try_layout(const Job& job, const Cluster& cluster, const Target& target,
-                 const MemoryBudget& budget) {
+                 const MemoryBudget& budget, TrialOptions options) {
+  const MemoryBudget usable =
+      options.needs_headroom ? less_headroom(budget, job.config.offload) : budget;
+  const Cluster slow_cluster = with_slow_links(cluster);
   Trial trial;
   try {
     Outlines outlines(job, layout_of(job, target, budget), budget);
     const Compiler& compiler = outlines.compiler();
     Prices prices(cluster, job.config.run, compiler.layout);
-    Pipeline pipeline(compiler, prices);
+    Prices slow_prices(slow_cluster, job.config.run, compiler.layout);
+    Pipeline pipeline(compiler, prices), slow_pipeline(compiler, slow_prices);
     for (int at = 0; at < compiler.layout.mesh.size(MeshAxis::pipeline); ++at) {
       // A run that is being refused searches within its own cap.
       if (!budget.fits({0, least_program_bytes(compiler, at), 0})) return trial;
       auto [outline, demand] = outlines.at(at);
       trial.instructions += std::ssize(outline.instructions);
-      if (!budget.fits(demand.total())) return trial;
+      if (!usable.fits(demand.total())) return trial;
+      if (options.times_slow_links) slow_pipeline.add(outline);
       pipeline.add(std::move(outline));
     }
+    if (options.times_slow_links) trial.slow_seconds = slow_pipeline.step_seconds();
     trial.step_seconds = pipeline.step_seconds();
   } catch (const Refusal&) {
     // Not a layout that this job can take.

@@ -41,6 +41,8 @@ struct Prediction {
   std::array<Arena, kTiers> arenas;
   TierBytes available{};  ///< for each arena; on the CPU, the first two share theirs
   bool fits = true;
+  std::int64_t node_bytes = 0;  ///< of the host's memory, for all that a node's ranks need
+  std::int64_t checkpoint_bytes = 0;
 
   double step_seconds = 0;
   /// Parts of the step, on the average rank: what it would idle if transfers and offload were free,
@@ -61,9 +63,15 @@ Prediction predict(const Job& job, const Cluster& cluster, bool with_trace = fal
 struct Trial {
   std::optional<double> step_seconds;  ///< none for a layout that is refused or does not fit
   std::int64_t instructions = 0;       ///< those that were compiled to find that out
+  double slow_seconds = 0;             ///< of a step over slow links, if that was asked for
+};
+
+struct TrialOptions {
+  bool needs_headroom = false;  ///< a layout fits only if it leaves a twentieth of the memory free
+  bool times_slow_links = false;
 };
 
 Trial try_layout(const Job& job, const Cluster& cluster, const Target& target,
-                 const MemoryBudget& budget);
+                 const MemoryBudget& budget, TrialOptions options = {});
 
 }  // namespace sennit::planner

@@ -93,8 +93,10 @@ def test_a_plan_says_how_tokens_reach_their_experts(sennit):
 
 def test_a_search_finds_the_expert_and_the_context_axis(sennit):
     def overrides(name, ranks, *small):
-        plain = ["parallel.expert=1", "parallel.context=1", "--search"]
-        rows = shipped(sennit, name, ranks, *plain, *small)["search"]
+        plain = f"extends: {ROOT}/configs/{name}.yaml\nparallel: {{expert: 1, context: 1}}"
+        Path("plain.yaml").write_text(plain)
+        words = ["plain.yaml", f"--ranks={ranks}", "--cluster=dgx-h100", "--search", "--json"]
+        rows = json.loads(sennit("plan", *words, *small))["search"]
         return " ".join(word for row in rows for word in row["overrides"])
 
     assert "parallel.expert=" in overrides(
@@ -181,13 +183,94 @@ def test_a_plan_for_gpus_says_that_it_is_unproven(plan, sennit):
 
 
 def test_the_overrides_of_a_search_give_its_rows(plan, sennit):
-    found = plan("--ranks", "4", "--search", "parallel.tensor=3")
-    assert found["step_seconds"] == min(row["step_seconds"] for row in found["search"])
+    write_config({"parallel.tensor": 3})  # a layout for another number of ranks
+    found = plan("--ranks", "4", "--search")
+    assert found["overrides"] == found["search"][0]["overrides"]
     for row in found["search"]:
         assert plan("--ranks", "4", *row["overrides"])["step_seconds"] == row["step_seconds"]
+        assert row["slow_links_step_seconds"] > row["step_seconds"]
     text = sennit("plan", "run.yaml", "--ranks", "4", "--cluster", "laptop.yaml", "--search")
-    assert text.splitlines()[1].split()[0] == "1"
+    assert text.split()[:8] == ["step", "MFU", "slow", "links", "device", "host", "overrides", "1"]
     assert len(re.findall(r"train\.micro_batch=", text)) == len(found["search"])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "parallel.tensor=2 train.recompute=full",
+        "parallel.tensor=1 parallel.pipeline=1 parallel.zero=3 train.micro_batch=1",
+        "parallel.schedule=gpipe parallel.shard_group=2",
+        "parallel.virtual_stages=2 parallel.schedule=breadth-first parallel.zero=0",
+        "offload.optimizer=cpu offload.device_share=0.3 offload.early_share=0.5",
+        "offload.activations=cpu parallel.shard_group=1",
+    ],
+)
+def test_a_search_keeps_the_keys_of_the_command_line(plan, given):
+    found = plan("--ranks=4", "--cluster=dgx-h100", "--search", "run.device=auto", *given.split())
+    assert found["fixed"] == sorted(word.partition("=")[0] for word in given.split())
+    for row in found["search"]:
+        assert set(given.split()) <= {word.replace('"', "") for word in row["overrides"]}
+
+
+def test_a_search_keeps_a_section_that_is_given_and_chooses_an_auto(plan):
+    found = plan("--ranks=4", "--search", "parallel={tensor: 2}", "train.micro_batch=auto")
+    assert found["fixed"] == ["parallel.tensor"]
+    assert {row["layout"]["tensor"] for row in found["search"]} == {2}
+
+
+def test_a_search_prefers_a_layout_that_stays_fast_over_slow_links(sennit):
+    mesh = ["parallel.pipeline=1", "parallel.virtual_stages=1", "parallel.schedule=1f1b"]
+    found = shipped(sennit, "llama3-70b", 512, "--search", *mesh)
+    fastest = min(found["search"], key=lambda row: row["step_seconds"])
+    assert "offload.activations=cpu" in fastest["overrides"]
+    assert "offload" not in " ".join(found["overrides"])
+    assert found["slow_links_step_seconds"] < fastest["slow_links_step_seconds"]
+
+
+def test_a_plan_gives_the_costs_of_the_whole_run(sennit):
+    plan = shipped(sennit, "llama3-8b", 64, "model.layers=4", "offload.optimizer=cpu")
+    assert plan["gpu_hours"] == pytest.approx(64 * plan["total_seconds"] / 3600)
+    assert 8 * plan["memory"]["host"] < plan["host_memory_per_node"] < 9 * plan["memory"]["host"]
+    assert 0 < plan["expected_error"]["median"] < plan["expected_error"]["p90"]
+    said = sennit("plan", write_config(), "--cluster=dgx-h100")
+    for line in (
+        "layout +1 rank of",
+        "node .* host memory",
+        "checkpoint",
+        "finish .*GPU-hours",
+        "error",
+    ):
+        assert re.search(f"^{line}", said, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"run.precision": "bf16", "model.freeze": ["blocks.0.*"]},
+        {"optimizer.name": "muon", "optimizer.ema": 0.9},
+        {"optimizer.state": "bf16"},
+    ],
+)
+def test_the_planned_checkpoint_is_as_large_as_a_saved_one(settings):
+    Path("laptop.yaml").write_text(LAPTOP)
+    large = {"model.hidden": 256, "model.ffn": 512, "train.steps": 1, "checkpoint.every": 1}
+    config = tiny(large, settings)
+    planned = predict(config, 1, "laptop.yaml")
+    with Trainer(config) as trainer:
+        trainer.step()
+        trainer.save()
+    saved = sum(
+        file.stat().st_size for file in Path("run/checkpoints").rglob("*") if file.is_file()
+    )
+    assert planned["checkpoint_bytes"] == pytest.approx(saved, rel=0.02)
+    assert planned["gpu_hours"] is None
+
+
+def test_advice_leaves_a_lora_rank_alone(plan):
+    sizes = ["model.hidden=256", "model.heads=4", "model.ffn=520", "--cluster=dgx-h100"]
+    advice = " ".join(plan(*sizes, "lora.rank=8")["advice"])
+    assert "dimension of 520" in advice
+    assert "lora" not in advice
 
 
 def test_a_trace_shows_each_kernel_of_each_stage(plan):
@@ -221,6 +304,8 @@ def test_a_trace_shows_each_kernel_of_each_stage(plan):
         ("--cluster dgx-h100 --trace absent/t.json", "cannot write absent/t.json"),
         ("--cluster dgx-h100 train.global_batch=1e6 train.micro_batch=1", "are too many for"),
         ("--cluster dgx-h100 --search model.hidden=262144", "no layout of this model fits"),
+        ("--cluster dgx-h100 --search parallel.pipeline=3", "has to divide the number of ranks"),
+        ("--cluster dgx-h100 --search model.hidden=262144 parallel.zero=1", "vary parallel.zero"),
     ],
 )
 def test_refusals_name_their_cause(sennit, words, cause):

@@ -92,6 +92,11 @@ def test_python_names_and_signatures_hold():
 
 def test_commands_keep_their_arguments_and_need_no_more():
     old, new = SURFACE["commands"], surface.commands()
+    for command, arguments in old.items():
+        for name, was in arguments.items():
+            # A required argument may become optional, since every old call gave it.
+            if was["required"] and name in new.get(command, {}):
+                new[command][name] |= {"required": True, "default": was["default"]}
     assert lost(old, new) == []
     for command in old:
         added = new[command].keys() - old[command].keys()

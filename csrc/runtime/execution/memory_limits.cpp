@@ -7,7 +7,7 @@
 #include "comm/exchange.h"
 #include "core/text.h"
 #include "device/cpu/host.h"
-#include "planner/search.h"
+#include "planner/nearest_fit.h"
 
 namespace sennit {
 namespace {

@@ -87,9 +87,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--step", type=_at_least(1), required=True, metavar="N")
 
     add = with_config(command("plan", commands.plan, "memory and step time, without running"))
-    add("--ranks", type=_at_least(1), required=True, metavar="N")
+    add("--ranks", type=_at_least(1), default=1, metavar="N", help="the job's size (1)")
     add("--cluster", metavar="NAME|FILE", help="dgx-a100, dgx-h100, dgx-h200; else this machine")
-    add("--search", action="store_true", help="rank the fastest layouts that fit")
+    add("--search", action="store_true", help="choose a layout; keys given here stay fixed")
     add("--json", action="store_true", help="print one JSON object")
     add("--trace", type=Path, metavar="FILE", help="write the simulated step, for Perfetto")
 

@@ -147,7 +147,7 @@ def plan(arguments: Namespace) -> None:
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         if arguments.search:
-            result = search(config, arguments.ranks, arguments.cluster)
+            result = search(config, arguments.ranks, arguments.cluster, arguments.overrides)
         else:
             result = predict(config, arguments.ranks, arguments.cluster, bool(arguments.trace))
     finally:

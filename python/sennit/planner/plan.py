@@ -16,6 +16,9 @@ _SHIPPED = Path(__file__).with_name("clusters")
 _LAYOUTS_SHOWN = 10
 _MOST_RANKS = 1 << 20
 _MIB = 1 << 20
+# The median and the 90th percentile of a step time's error, as docs/planning.md measures them.
+_GPU_ERROR = {"median": 0.07, "p90": 0.25}
+_CPU_ERROR = {"median": 0.035, "p90": 0.08}
 
 Plan = dict[str, Any]
 
@@ -44,21 +47,31 @@ def predict(config: Config, ranks: int, cluster: str | None = None, trace: bool 
     return plan
 
 
-def search(config: Config, ranks: int, cluster: str | None = None) -> Plan:
-    """The plan of the fastest layout that fits, with the ranked layouts under "search"."""
+def search(
+    config: Config, ranks: int, cluster: str | None = None, given: Sequence[str] = ()
+) -> Plan:
+    """The plan of the layout to run, with it and its rivals under "search".
+
+    The keys that the overrides in `given` have set in the config stay as they are.
+    """
     planner, common = _open(config, ranks, cluster)
+    fixed = planner.fixed_keys(given)
     rows = [
         _complete(config, common, prediction) | {"overrides": overrides}
-        for overrides, prediction in planner.search(_LAYOUTS_SHOWN)
+        for overrides, prediction in planner.search(_LAYOUTS_SHOWN, fixed)
     ]
     if not rows:
         planner.predict(False)  # if the job is refused as it stands, that says more
+        remedies = ["raise --ranks"]
+        if fixed:
+            remedies.append(f"let the search vary {', '.join(sorted(fixed))}, now fixed")
+        if not config["offload.dir"]:
+            remedies.append("set offload.dir to let NVMe be tried")
         raise Refusal(
             f"no layout of this model fits on {ranks} rank{'s' * (ranks > 1)} of "
-            f"{common['cluster']}; raise --ranks"
-            + ("" if config["offload.dir"] else ", or set offload.dir to let NVMe be tried")
+            f"{common['cluster']}; {', or '.join(remedies)}"
         )
-    return rows[0] | common | {"search": rows}
+    return rows[0] | common | {"fixed": sorted(fixed), "search": rows}
 
 
 def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, Plan]:
@@ -132,6 +145,10 @@ def _complete(config: Config, common: Plan, prediction: Plan) -> Plan:
         idle = max(exchange - config["islands.delay"] * seconds, 0) / config["islands.every"]
         plan["islands_idle_fraction"] = idle / (idle + seconds)
         plan["total_seconds"] = steps and steps * (seconds + idle)
+    on_gpus, total = prediction["unproven"], plan["total_seconds"]
+    gpus = common["ranks"] * config["islands.count"]
+    plan["gpu_hours"] = total * gpus / 3600 if on_gpus and total is not None else None
+    plan["expected_error"] = dict(_GPU_ERROR if on_gpus else _CPU_ERROR)
     return plan | prediction
 
 

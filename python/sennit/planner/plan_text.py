@@ -9,16 +9,23 @@ _UNITS = ((2 * 86400, 86400, "days"), (7200, 3600, "hours"), (120, 60, "min"), (
 
 
 def describe(plan: Plan) -> str:
-    lines = [f"{title:<8}{text}" for title, text in _summary(plan)]
+    lines = [f"{title:<12}{text}" for title, text in _summary(plan)]
     if "search" in plan:
-        lines = [*_ranking(plan["search"]), "", "The first of them:", *lines]
+        lines = [*_ranking(plan["search"]), "", *_reasons(plan), "", *lines]
     return "\n".join(lines)
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def _rounded(amount: float) -> str:
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
 def _duration(seconds: float) -> str:
     size, unit = next((unit[1:] for unit in _UNITS if seconds >= unit[0]), (1e-3, "ms"))
-    amount = seconds / size
-    return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"
+    return f"{_rounded(seconds / size)} {unit}"
 
 
 def _transfers(plan: Plan, axis: str) -> str:
@@ -35,52 +42,95 @@ def _exchanges(plan: Plan) -> str:
     return f"{traffic}, in {_duration(seconds)}, and idles {idle}"
 
 
-def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
+def _layout(plan: Plan) -> Iterator[tuple[str, str]]:
     layout = plan["layout"]
-    yield "model", f"{plan['parameters']:,} parameters, {layout['precision']}"
-    axes = ["pipeline", "data", *["context"] * (layout["context"] > 1), "tensor"]
+    axes = [axis for axis in ("pipeline", "data", "context", "tensor") if layout[axis] > 1]
     mesh = " x ".join(f"{axis} {layout[axis]}" for axis in axes)
-    shards = f", state in {layout['shards']} shards" if layout["shards"] > 1 else ""
-    yield "mesh", f"{mesh}{shards}, on {plan['cluster']}"
+    shards = f", ZeRO over {layout['shards']} ranks" if layout["shards"] > 1 else ""
+    ranks = f"{_count(plan['ranks'], 'rank', 'ranks')} of {plan['cluster']}"
+    yield "layout", f"{ranks}: {mesh}{shards}" if axes else ranks
     if layout["context"] > 1:
         yield "context", f"keys and values by all-gather, {_transfers(plan, 'context')}"
     if layout["expert"] > 1:
-        how = f"shared out over {layout['expert']} ranks, by {layout['expert_transfer']}"
+        how = (
+            f"split over {layout['expert']} ranks, with tokens sent by {layout['expert_transfer']}"
+        )
         yield "experts", f"{how}, {_transfers(plan, 'expert')} if the load is even"
-    yield (
-        "batch",
-        f"{layout['micro_batches']} x {layout['micro_batch']} sequences on each data rank",
-    )
+    micro_batches = _count(layout["micro_batches"], "micro-batch", "micro-batches")
+    sequences = _count(layout["micro_batch"], "sequence", "sequences")
+    yield "batch", f"{micro_batches} of {sequences} on each data-parallel rank"
+
+
+def _memory(plan: Plan) -> Iterator[tuple[str, str]]:
     for tier, size in plan["memory"].items():
         if size:
             parts = plan["memory_by_category"][tier].items()
             listed = ", ".join(f"{name} {format_bytes(part)}" for name, part in parts)
-            yield tier, f"{format_bytes(size)} of {format_bytes(plan['room'][tier])}: {listed}"
+            used = f"{format_bytes(size)} of {format_bytes(plan['room'][tier])} a rank"
+            yield tier, f"{used}: {listed}"
+    yield "node", f"{format_bytes(plan['host_memory_per_node'])} of host memory for all its ranks"
+    yield "checkpoint", format_bytes(plan["checkpoint_bytes"])
     if not plan["fits"]:
         nearest = plan["nearest_fit"]
         remedy = f"it would with {' '.join(nearest)}" if nearest else "try more ranks"
         yield "warning", f"this does not fit; {remedy}"
-    if plan["attention"]:
-        yield "kernels", "; ".join(plan["attention"])
+
+
+def _times(plan: Plan) -> Iterator[tuple[str, str]]:
     speed = f"{_duration(plan['step_seconds'])}, {plan['tokens_per_second']:,.0f} tokens/s"
     yield "step", f"{speed}, model FLOPs utilisation {plan['model_flops_utilization']:.1%}"
-    exposed = plan["exposed_communication_fraction"]
-    yield "idle", f"bubble {plan['bubble_fraction']:.1%}, exposed communication {exposed:.1%}"
+    bubble = f"{plan['bubble_fraction']:.1%} of a step in the pipeline bubble"
+    yield "idle", f"{bubble}, {plan['exposed_communication_fraction']:.1%} waiting for transfers"
     if "islands" in plan:
         yield "islands", _exchanges(plan)
     if plan["steps"] is not None:
-        yield "finish", f"{_duration(plan['total_seconds'])} for {plan['steps']:,} steps"
+        run = f"{_duration(plan['total_seconds'])} for {_count(plan['steps'], 'step', 'steps')}"
+        hours = plan["gpu_hours"]
+        yield "finish", run if hours is None else f"{run}, {_rounded(hours)} GPU-hours"
+    error = plan["expected_error"]
+    spread = (
+        f"times are typically off by {error['median']:.0%}, and 1 in 10 by over {error['p90']:.0%}"
+    )
+    basis = (
+        "judging by other trainers' published runs"
+        if plan["unproven"]
+        else "if the machine is calibrated and idle"
+    )
+    yield "error", f"{spread}, {basis}"
     if plan["unproven"]:
-        yield "note", "times on GPUs are unproven: no plan has been held to a run on one"
+        yield (
+            "note",
+            "times on GPUs are unproven: no plan has been compared with a Sennit run on one",
+        )
+
+
+def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
+    yield "model", f"{plan['parameters']:,} parameters, {plan['layout']['precision']}"
+    yield from _layout(plan)
+    yield from _memory(plan)
+    if plan["attention"]:
+        yield "kernels", "; ".join(plan["attention"])
+    yield from _times(plan)
     for advice in plan["advice"]:
         yield "advice", advice
 
 
 def _ranking(rows: list[Plan]) -> Iterator[str]:
-    yield f"{'step':>13}  {'tokens/s':>10}  {'MFU':>5}  {'bubble':>6}  {'device':>10}  overrides"
+    line = "{:>2}  {:>8}  {:>5}  {:>10}  {:>10}  {:>10}  {}".format
+    yield line("", "step", "MFU", "slow links", "device", "host", "overrides")
     for place, row in enumerate(rows, 1):
-        yield (
-            f"{place:>2}  {_duration(row['step_seconds']):>9}  {row['tokens_per_second']:>10,.0f}  "
-            f"{row['model_flops_utilization']:>5.1%}  {row['bubble_fraction']:>6.1%}  "
-            f"{format_bytes(row['memory']['device']):>10}  {' '.join(row['overrides'])}"
+        yield line(
+            place,
+            _duration(row["step_seconds"]),
+            f"{row['model_flops_utilization']:.1%}",
+            _duration(row["slow_links_step_seconds"]),
+            *(format_bytes(row["memory"][tier]) for tier in ("device", "host")),
+            " ".join(row["overrides"]),
         )
+
+
+def _reasons(plan: Plan) -> Iterator[str]:
+    yield '"slow links" is the step time if every link is half as fast.'
+    if plan["fixed"]:
+        yield f"Kept as given: {', '.join(plan['fixed'])}."
+    yield "Run row 1, the simplest of the layouts that are fast both ways. Its plan:"

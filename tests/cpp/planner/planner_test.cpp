@@ -5,6 +5,8 @@
 #include "config/load.h"
 #include "core/arithmetic.h"
 #include "models.h"
+#include "planner/choice.h"
+#include "planner/nearest_fit.h"
 #include "planner/search.h"
 
 namespace sennit::planner {
@@ -268,27 +270,65 @@ TEST_CASE("a variant of a kernel has its own speed, or else that of its plain na
   CHECK(is_near(seconds("_tensor_core"), 0.02));
 }
 
-TEST_CASE("the search's pick fits, and no layout of a grid is faster") {
+TEST_CASE("the search's pick has headroom, and no robust layout of a grid is clearly faster") {
   Cluster cluster = gpus(20 * kGB);
   cluster.device.memory =
       GENERATE(std::int64_t{80} * kGiB, 3 * kGiB);  // most of it for the libraries
+  const Cluster slow = with_slow_links(cluster);
   const std::vector<Found> found = search(job(4, {"parallel.tensor=3"}), cluster, 5);
   REQUIRE(found.size() == 5);
-  CHECK(
-      std::ranges::is_sorted(found, {}, [](const Found& f) { return f.prediction.step_seconds; }));
-  for (const auto& [overrides, prediction] : found) {
-    CHECK(prediction.arenas[0].bytes <= cluster.device.memory);
+  CHECK(std::ranges::is_sorted(std::span(found).subspan(1), {},
+                               [](const Found& f) { return f.prediction.step_seconds; }));
+  const auto has_headroom = [&](const Prediction& it) {
+    return it.available[0] - it.arenas[0].bytes >= cluster.device.memory / 20;
+  };
+  for (const auto& [overrides, prediction, slow_seconds] : found) {
+    CHECK(has_headroom(prediction));
     CHECK(predict(job(4, overrides), cluster).step_seconds == prediction.step_seconds);
+    CHECK(predict(job(4, overrides), slow).step_seconds == slow_seconds);
   }
   for (const char* mesh : {"parallel.zero=1", "parallel.zero=3", "parallel.tensor=2",
                            "parallel.pipeline=2", "parallel.pipeline=4"}) {
     for (const char* schedule : {"parallel.schedule=1f1b", "parallel.schedule=zero-bubble-v"}) {
       for (const char* recompute : {"train.recompute=none", "train.recompute=full"}) {
-        const Prediction other = predict(job(4, {mesh, schedule, recompute}), cluster);
-        CHECK((!other.fits || found[0].prediction.step_seconds <= 1.001 * other.step_seconds));
+        const Job other = job(4, {mesh, schedule, recompute});
+        const Prediction planned = predict(other, cluster);
+        if (!has_headroom(planned)) continue;
+        CAPTURE(mesh, schedule, recompute, found[0].overrides);
+        const double slowed = predict(other, slow).step_seconds;
+        CHECK(found[0].slow_seconds <= kRobust * slowed);
+        CHECK((slowed > found[0].slow_seconds ||
+               found[0].prediction.step_seconds <= kTie * planned.step_seconds));
       }
     }
   }
+}
+
+TEST_CASE("the choice is the simplest of the robust layouts that tie") {
+  const Settings plain{.schedule = "1f1b"}, split{.tensor = 2, .schedule = "1f1b"};
+  const auto tensor_of = [](const std::vector<TimedLayout>& layouts) {
+    return choose(job(4), layouts).settings.tensor;
+  };
+  CHECK(tensor_of({{split, 1, 1.2}, {plain, 1.02, 1.25}}) == 1);
+  CHECK(tensor_of({{split, 1, 1.2}, {plain, 1.1, 1.2}}) == 2);
+  CHECK(tensor_of({{split, 1, 1.2}, {plain, 0.9, 1.6}}) == 2);
+
+  const Settings few{.virtual_stages = 2, .schedule = "breadth-first"};
+  const Settings many{.virtual_stages = 80, .schedule = "breadth-first"};
+  const std::vector<TimedLayout> twins = {{many, 1, 1}, {few, 1.0001, 1.0001}};
+  CHECK(choose(job(4), twins).settings.virtual_stages == 2);
+}
+
+TEST_CASE("where only a tight layout fits, the search takes it and warns") {
+  const Overrides given = {"parallel=null", "offload=null", "train.micro_batch=1",
+                           "train.recompute=full"};
+  const Job one = job(1, given);
+  Cluster cluster = gpus();
+  const Prediction roomy = predict(one, cluster);
+  cluster.device.memory -= roomy.available[0] - roomy.arenas[0].bytes;
+  const std::vector<Found> found = search(one, cluster, 5, fixed_keys(one.config, given));
+  REQUIRE(found.size() == 1);
+  CHECK_THAT(found[0].prediction.advice.at(0), mentions("less than 5% of the memory free"));
 }
 
 TEST_CASE("the nearest layout that fits changes as little as it can") {
@@ -324,10 +364,23 @@ TEST_CASE("advice names what wastes the hardware") {
   const auto advice =
       predict(job(16, {"parallel.tensor=8", "parallel.pipeline=2"}, odd), gpus()).advice;
   const std::string all = std::accumulate(advice.begin(), advice.end(), std::string());
-  for (const char* part : {"head.weight has a side of 1001", "1024 would", "heads of 80",
+  for (const char* part : {"head.weight has a dimension of 1001", "such as 1024", "head size is 80",
                            "2 KV heads", "more work than the average", "across nodes of 4"}) {
     CHECK_THAT(all, mentions(part));
   }
+}
+
+TEST_CASE("advice on the bubble offers only what is not done yet") {
+  const auto advice = [](Overrides overrides) {
+    overrides.insert(overrides.end(), {"parallel.pipeline=4", "train.global_batch=4"});
+    return predict(job(4, overrides), gpus()).advice.at(0);
+  };
+  CHECK_THAT(advice({"train.micro_batch=2"}),
+             mentions("try a smaller train.micro_batch, or parallel.schedule=zero-bubble, or"));
+  CHECK_THAT(advice({"parallel.schedule=zero-bubble"}),
+             mentions("try a smaller parallel.pipeline"));
+  CHECK_THAT(advice({"parallel.schedule=interleaved", "parallel.virtual_stages=2"}),
+             mentions("try parallel.schedule=zero-bubble, or"));
 }
 
 TEST_CASE("a cluster file's faults are named with their lines") {
