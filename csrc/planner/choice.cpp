@@ -1,7 +1,6 @@
 #include "planner/choice.h"
 
 #include <algorithm>
-#include <limits>
 #include <tuple>
 
 namespace sennit::planner {
@@ -26,21 +25,11 @@ std::pair<int, int> complexity(const Job& job, const Settings& settings) {
   return {features, settings.virtual_stages};
 }
 
-Thresholds thresholds_of(std::span<const TimedLayout> layouts) {
-  const double slow =
-      kRobust * std::ranges::min(layouts, {}, &TimedLayout::slow_seconds).slow_seconds;
-  double fastest = std::numeric_limits<double>::infinity();
-  for (const TimedLayout& layout : layouts) {
-    if (layout.slow_seconds <= slow) fastest = std::min(fastest, layout.seconds);
-  }
-  return {kTie * fastest, slow};
-}
-
 TimedLayout choose(const Job& job, std::span<const TimedLayout> layouts) {
-  const Thresholds thresholds = thresholds_of(layouts);
+  const double fastest = std::ranges::min(layouts, {}, &TimedLayout::mean_seconds).mean_seconds();
   return std::ranges::min(layouts, {}, [&](const TimedLayout& it) {
-    return std::tuple(!thresholds.admit(it.seconds, it.slow_seconds), complexity(job, it.settings),
-                      it.seconds + it.slow_seconds);
+    const double seconds = it.mean_seconds();
+    return std::tuple(seconds > kTie * fastest, complexity(job, it.settings), seconds);
   });
 }
 

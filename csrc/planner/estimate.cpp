@@ -253,8 +253,10 @@ Estimate::Seconds Estimate::seconds(const Residency& residency) const {
   const double traffic = std::max(dense.collectives + experts.collectives,
                                   dense.offload + experts.offload + activations);
   const double update = dense.update + experts.update;
+  // The rest of the traffic may be bound by the host's cores, which slow links leave as they are.
+  const double on_links = std::max(dense.collectives + experts.collectives, activations);
   return {std::max(pipeline_seconds_ + update, traffic), traffic,
-          std::max(slowdown_ * pipeline_seconds_ + update, 2 * traffic)};
+          std::max({slowdown_ * pipeline_seconds_ + update, traffic, 2 * on_links})};
 }
 
 }  // namespace sennit::planner

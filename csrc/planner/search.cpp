@@ -19,7 +19,7 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 /// The layouts that share a row of the result.
 struct Family {
   std::vector<TimedLayout> layouts;
-  double seconds = kNever, slow_seconds = kNever;  ///< the least of each
+  double seconds = kNever;  ///< the least of their mean times
   std::int64_t effort = 0;
 };
 
@@ -41,6 +41,15 @@ FamilyKey family_key(const Settings& settings) {
           std::max({in.optimizer, in.parameters, in.activations}) != Offload::none};
 }
 
+/// No layout's mean time is less than this.
+double least_seconds(const Candidate& it) { return (it.seconds.least + it.seconds.slow) / 2; }
+
+/// Estimates leave out the sends between stages, and would otherwise put the most stages first.
+double likely_seconds(const Candidate& it) {
+  constexpr double kAStage = 0.002;
+  return (it.likely_seconds() + it.seconds.slow) / 2 * (1 + kAStage * it.settings.virtual_stages);
+}
+
 class LayoutSearch {
  public:
   LayoutSearch(const Job& job, const Cluster& cluster, int count, const KeyNames& fixed)
@@ -53,6 +62,7 @@ class LayoutSearch {
 
   std::vector<Found> run() && {
     std::vector<Candidate> candidates = list_candidates(job_, cluster_, target_, budget_, fixed_);
+    std::ranges::stable_sort(candidates, {}, likely_seconds);
     put_own_layout_first(job_, target_, budget_, candidates);
     std::vector<Candidate> untried = explore(candidates);
     if (layouts_.empty()) {
@@ -82,12 +92,12 @@ class LayoutSearch {
     if (family.layouts.empty()) ranking_.push_back(&family);
     layouts_.push_back({settings, *trial.step_seconds, trial.slow_seconds});
     family.layouts.push_back(layouts_.back());
-    family.seconds = std::min(family.seconds, *trial.step_seconds);
-    family.slow_seconds = std::min(family.slow_seconds, trial.slow_seconds);
+    family.seconds = std::min(family.seconds, layouts_.back().mean_seconds());
     std::ranges::stable_sort(ranking_, {}, &Family::seconds);
-    thresholds_ = thresholds_of(layouts_);
     return effort;
   }
+
+  bool ties(double seconds) const { return seconds <= kTie * ranking_[0]->seconds; }
 
   /// Offload is worth a row only where it beats this family.
   const Family& without_offload(const Settings& settings) {
@@ -96,19 +106,17 @@ class LayoutSearch {
     return families_[key];
   }
 
-  /// Whether the candidate may improve its family's row, as planned or over slow links.
+  /// Whether the candidate may improve its family's row.
   bool is_promising(const Candidate& candidate) {
     const Family& family = families_[family_key(candidate.settings)];
-    const bool contends = thresholds_.admit(family.seconds, family.slow_seconds);
+    const bool contends = !ranking_.empty() && ties(family.seconds);
     if (family.layouts.size() >= kLeastTrials &&
         family.effort > (contends ? kLeaderEffort : kFamilyEffort)) {
       return false;
     }
     const double last_row = ranking_.size() < count_ ? kNever : ranking_[count_ - 1]->seconds;
     const Family& plain = without_offload(candidate.settings);
-    const double slow = std::min(family.slow_seconds, plain.slow_seconds) / kTie;
-    return candidate.seconds.least < std::min({family.seconds, plain.seconds, last_row}) ||
-           candidate.seconds.slow < std::min(slow, thresholds_.slow_seconds);
+    return least_seconds(candidate) < std::min({family.seconds, plain.seconds, last_row});
   }
 
   /// Looks for the fastest layouts, and returns the candidates that it did not try.
@@ -131,12 +139,12 @@ class LayoutSearch {
                              [&](const Candidate& it) { return complexity(job_, it.settings); });
     TimedLayout chosen = choose(job_, layouts_);
     std::int64_t effort = 0;
-    for (const auto& [settings, estimate] : candidates) {
-      const auto order = complexity(job_, settings) <=> complexity(job_, chosen.settings);
+    for (const Candidate& candidate : candidates) {
+      const auto order = complexity(job_, candidate.settings) <=> complexity(job_, chosen.settings);
       if (std::is_gt(order) || effort > kSimplifyingEffort) break;
-      if (!thresholds_.admit(estimate.least, estimate.slow)) continue;
-      if (std::is_eq(order) && estimate.least >= chosen.seconds) continue;
-      effort += add(settings);
+      const double least = least_seconds(candidate);
+      if (!ties(least) || (std::is_eq(order) && least >= chosen.mean_seconds())) continue;
+      effort += add(candidate.settings);
       chosen = choose(job_, layouts_);
     }
   }
@@ -161,8 +169,7 @@ class LayoutSearch {
       if (found.size() >= count_) break;
       const TimedLayout best = choose(job_, family->layouts);
       const Family& plain = without_offload(best.settings);
-      const bool is_beaten = family != &plain && plain.seconds <= best.seconds &&
-                             plain.slow_seconds <= best.slow_seconds;
+      const bool is_beaten = family != &plain && plain.seconds <= best.mean_seconds();
       if (!is_beaten && family_key(best.settings) != family_key(chosen.settings))
         found.push_back(plan(best));
     }
@@ -181,7 +188,6 @@ class LayoutSearch {
   bool needs_headroom_ = true;
 
   std::vector<TimedLayout> layouts_;  ///< all that were simulated and fit
-  Thresholds thresholds_{kNever, kNever};
   std::map<FamilyKey, Family> families_;
   std::vector<const Family*> ranking_;  ///< those that have layouts, from the fastest
 };

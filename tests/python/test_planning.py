@@ -219,12 +219,14 @@ def test_a_search_keeps_a_section_that_is_given_and_chooses_an_auto(plan):
 
 
 def test_a_search_prefers_a_layout_that_stays_fast_over_slow_links(sennit):
-    mesh = ["parallel.pipeline=1", "parallel.virtual_stages=1", "parallel.schedule=1f1b"]
-    found = shipped(sennit, "llama3-70b", 512, "--search", *mesh)
-    fastest = min(found["search"], key=lambda row: row["step_seconds"])
-    assert "offload.activations=cpu" in fastest["overrides"]
+    mesh = ["parallel.tensor=1", "parallel.pipeline=1"]
+    offloaded = shipped(sennit, "llama3-70b", 512, *mesh, "offload.activations=cpu")
+    found = shipped(sennit, "llama3-70b", 512, *mesh, "--search")
+    assert offloaded["fits"]
+    assert offloaded["step_seconds"] < 0.95 * found["step_seconds"]
     assert "offload" not in " ".join(found["overrides"])
-    assert found["slow_links_step_seconds"] < fastest["slow_links_step_seconds"]
+    assert found["layout"]["stages"] == 1
+    assert found["slow_links_step_seconds"] < 1.05 * found["step_seconds"]
 
 
 def test_a_plan_gives_the_costs_of_the_whole_run(sennit):

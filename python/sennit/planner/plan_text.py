@@ -133,4 +133,4 @@ def _reasons(plan: Plan) -> Iterator[str]:
     yield '"slow links" is the step time if every link is half as fast.'
     if plan["fixed"]:
         yield f"Kept as given: {', '.join(plan['fixed'])}."
-    yield "Run row 1, the simplest of the layouts that are fast both ways. Its plan:"
+    yield "Run row 1, the simplest layout within 5% of the best mean of the two times. Its plan:"

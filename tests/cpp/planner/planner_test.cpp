@@ -270,7 +270,7 @@ TEST_CASE("a variant of a kernel has its own speed, or else that of its plain na
   CHECK(is_near(seconds("_tensor_core"), 0.02));
 }
 
-TEST_CASE("the search's pick has headroom, and no robust layout of a grid is clearly faster") {
+TEST_CASE("the search's pick has headroom, and no layout of a grid is clearly faster") {
   Cluster cluster = gpus(20 * kGB);
   cluster.device.memory =
       GENERATE(std::int64_t{80} * kGiB, 3 * kGiB);  // most of it for the libraries
@@ -296,21 +296,20 @@ TEST_CASE("the search's pick has headroom, and no robust layout of a grid is cle
         if (!has_headroom(planned)) continue;
         CAPTURE(mesh, schedule, recompute, found[0].overrides);
         const double slowed = predict(other, slow).step_seconds;
-        CHECK(found[0].slow_seconds <= kRobust * slowed);
-        CHECK((slowed > found[0].slow_seconds ||
-               found[0].prediction.step_seconds <= kTie * planned.step_seconds));
+        CHECK(found[0].prediction.step_seconds + found[0].slow_seconds <=
+              kTie * (planned.step_seconds + slowed));
       }
     }
   }
 }
 
-TEST_CASE("the choice is the simplest of the robust layouts that tie") {
+TEST_CASE("the choice is the simplest of the layouts that tie, over fast and slow links") {
   const Settings plain{.schedule = "1f1b"}, split{.tensor = 2, .schedule = "1f1b"};
   const auto tensor_of = [](const std::vector<TimedLayout>& layouts) {
     return choose(job(4), layouts).settings.tensor;
   };
   CHECK(tensor_of({{split, 1, 1.2}, {plain, 1.02, 1.25}}) == 1);
-  CHECK(tensor_of({{split, 1, 1.2}, {plain, 1.1, 1.2}}) == 2);
+  CHECK(tensor_of({{split, 1, 1.2}, {plain, 1.1, 1.3}}) == 2);
   CHECK(tensor_of({{split, 1, 1.2}, {plain, 0.9, 1.6}}) == 2);
 
   const Settings few{.virtual_stages = 2, .schedule = "breadth-first"};
