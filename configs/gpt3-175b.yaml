@@ -1,4 +1,4 @@
-# GPT-3 175B, for 1,024 GPUs of 80 GB: tensor 8 by pipeline 8 by data 16.
+# GPT-3 175B, for 1,024 GPUs of 80 GB: tensor 4 by pipeline 8 by data 32.
 model:
   family: gpt2
   layers: 96
@@ -15,16 +15,15 @@ train:
   tokens: 3e11
   global_batch: 1536
   micro_batch: 1
-  recompute: selective
 optimizer:
   lr: 6e-5
   min_lr: 6e-6
   warmup_steps: 120
 parallel:
-  tensor: 8
+  tensor: 4
   pipeline: 8
-  virtual_stages: 3
-  schedule: interleaved
+  virtual_stages: 2
+  schedule: zero-bubble-v
   zero: 1
 checkpoint:
   every: 30min

@@ -6,10 +6,6 @@ train:
   recompute: full
 parallel:
   tensor: 1
-  pipeline: 1
-  virtual_stages: 1
-  schedule: 1f1b
-  zero: 3
 offload:
   optimizer: nvme
   parameters: cpu

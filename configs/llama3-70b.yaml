@@ -1,4 +1,4 @@
-# Llama 3 70B, for 512 GPUs of 80 GB: tensor 8 by pipeline 4 by data 16.
+# Llama 3 70B, for 512 GPUs of 80 GB: tensor 2, with ZeRO-3 (FSDP) over all 256 data ranks.
 extends: llama3-8b.yaml
 model:
   layers: 80
@@ -9,9 +9,6 @@ optimizer:
   lr: 1.5e-4
   min_lr: 1.5e-5
 parallel:
-  tensor: 8
-  pipeline: 4
-  virtual_stages: 5
-  schedule: interleaved
-  zero: 1
+  tensor: 2
+  zero: 3
   shard_group: null
