@@ -82,7 +82,7 @@ def make_blueprint(
     if folder and not (origin.family or model or config["model.family"]):
         # A file is data, and never chooses code to run.
         raise Refusal(
-            f"{folder} has only the weights of a model of one's own; name that too, as in "
+            f"{folder} has only the weights of a custom model; name its class too, as in "
             f"model.family={origin.own_family or 'FILE.py:CLASS'}"
         )
     adapter = AdapterFolder(config["lora.adapter"]) if config["lora.adapter"] else None
@@ -161,7 +161,7 @@ def _objective(config: Config, model: nn.Model, teacher: PublishedTeacher | None
     if config["data.format"] != "preference":
         return Objective()
     if own_loss and config["dpo.beta"]:
-        raise Refusal("dpo.beta is set, but the model's own loss stands in for DPO's; remove one")
+        raise Refusal("dpo.beta is set, but the model's own loss replaces DPO's; remove one")
     loss = own_loss or partial(dpo_loss, beta=config["dpo.beta"] or USUAL_BETA)
     return Objective(loss, validates_loss=True)
 

@@ -191,7 +191,7 @@ class Trainer(Sealed):
         is_plain = all(each is None for each in (*parts, lr))
         rows = check() if is_plain else together(check, self._run)
         if lr is not None:
-            _core.require_agreement([("the step's lr", repr(float(lr)))], "give all of them one")
+            _core.require_agreement([("the step's lr", repr(float(lr)))], "pass the same on each")
         if rows is None:
             return self._tracked(lambda: self._run.step(lr))
         return self._tracked(lambda: self._run.step_on(rows, lr))
@@ -216,7 +216,7 @@ class Trainer(Sealed):
             raise Refusal(f"Trainer.state takes over {_MOST_STATE_BYTES >> 20} MiB as JSON")
         if text and json.loads(text) != self._state:
             raise Refusal(
-                "Trainer.state would not come back the same; use lists, and texts as keys"
+                "Trainer.state would change when saved as JSON; use lists, and strings as keys"
             )
         self._run.callers_state = text
 
@@ -276,7 +276,7 @@ class Trainer(Sealed):
 
         whole = together(check, self._run)
         digest = hashlib.blake2b(whole.data, digest_size=8).hexdigest()
-        _core.require_agreement([("the new values", f"{name} {digest}")], "give all of them one")
+        _core.require_agreement([("the new values", f"{name} {digest}")], "pass the same on each")
         self._run.set_parameter(name, whole)
         self._changes += 1
 

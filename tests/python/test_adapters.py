@@ -114,7 +114,7 @@ def without(end):
         (
             {"change": without("0.mlp.up_proj.lora_A.weight")},
             {},
-            "for which the model has no place",
+            "which matches no parameter",
         ),
         ({}, {"lora.rank": 4}, "that of lora.adapter is 3"),
         ({}, {"lora.targets": ["q"]}, "which lora.targets leaves out"),

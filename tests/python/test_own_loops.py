@@ -106,7 +106,7 @@ def test_a_callers_state_is_that_of_the_step_that_was_saved():
         trainer.state["seen"] = 0
         with pytest.raises(Refusal, match="step 2 is saved already"):
             trainer.save()
-        for wrong, message in [((1, 2), "come back the same"), (np.ones(2), "has to be JSON")]:
+        for wrong, message in [((1, 2), "would change"), (np.ones(2), "has to be JSON")]:
             trainer.state["seen"] = wrong
             with pytest.raises(Refusal, match=message):
                 trainer.step()

@@ -104,7 +104,7 @@ def test_our_export_of_weights_alone_loads_again():
     export("tuned", Path("alone"), None)
     again = {"model.pretrained": "alone", "run.dir": "again"}
     assert pretrained(own(Extended), again).step(TOKENS, TARGETS).loss == expected
-    with pytest.raises(Refusal, match="name that too, as in model.family=.*:Extended"):
+    with pytest.raises(Refusal, match="name its class too, as in model.family=.*:Extended"):
         pretrained(again)
 
 

@@ -156,7 +156,7 @@ def test_simpo_is_a_few_lines_and_scores_no_reference(pairs, capfd):
         )
         assert list(trainer)[-1].validation_metrics["margin"] > margins.mean()
     assert "scoring" not in capfd.readouterr().err
-    with pytest.raises(Refusal, match="own loss stands in for DPO's"):
+    with pytest.raises(Refusal, match="own loss replaces DPO's"):
         Trainer(tiny(DPO, simpo, {"dpo.beta": 0.1}))
 
 

@@ -25,7 +25,7 @@ from test_cuda import needs_harness, on_harness  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
-PASSED = "passed  this job gives one CPU rank's answer"
+PASSED = "passed  this job matches a single CPU rank"
 BF16 = {"run.precision": "bf16"}
 ON_GPU = {"run.device": "cuda", "model.layers": 1, "train.global_batch": 4}
 CHAT = {"data.format": "chat", "data.train": "absent.jsonl"}
@@ -134,7 +134,7 @@ def test_a_published_model_is_shrunk_and_needs_no_weights_or_data():
     Path("published").mkdir()
     Path("published/config.json").write_text(json.dumps(PUBLISHED))
     said = verdict(NO_MODEL, CHAT, {"model.pretrained": "published", "lora.rank": 4})
-    assert "4 layers 128 wide, 4 heads (2 for keys) of 128" in said
+    assert "4 layers 128 wide, 4 heads (2 KV heads) of size 128" in said
     assert said.splitlines()[-1] == PASSED
 
 
@@ -150,7 +150,7 @@ def test_a_copy_keeps_the_few_layers_that_are_sparse():
 def test_a_large_model_of_ones_own_is_shrunk():
     own = {"model.family": f"{ROOT}/examples/relu_squared.py:ReluSquared", "model.layers": 2}
     said = verdict(LARGE, own, {"model.args": {"logit_cap": 15}, "train.global_batch": 2})
-    assert "2 layers 256 wide, 4 heads (2 for keys) of 64" in said
+    assert "2 layers 256 wide, 4 heads (2 KV heads) of size 64" in said
     assert "ReLU" in said
     assert said.splitlines()[-1] == PASSED
 
@@ -237,7 +237,7 @@ def spoiled(step, field, name, change):
         ("bf16", "last", "gradients", lambda x: x * 1.25, "at step 3, the gradient of {} is off"),
         ("bf16", "first", "gradients", lambda x: x * np.nan, "the gradient of {} is not finite"),
         ("fp32", "resumed", "weights", lambda x: x * 1.00001, "step 2, the update of {} is off"),
-        ("bf16", "resumed", "weights", lambda x: x * 1.00001, "{} does not get the same bits"),
+        ("bf16", "resumed", "weights", lambda x: x * 1.00001, "{} is not bitwise reproduced"),
     ],
 )
 def test_one_tensor_that_is_a_little_off_is_named(precision, when, field, change, message):
@@ -256,7 +256,7 @@ def test_one_tensor_that_is_a_little_off_is_named(precision, when, field, change
 def test_a_transposed_operand_fails_the_command(on_harness):  # noqa: F811
     faulty = on_harness | {"HARNESS_FAULT": "transpose:A"}
     job = run_sennit("verify", write_config(ON_GPU), env=faulty, status=1)
-    assert "does not give one CPU rank's answer: at step 1, the " in job.stderr
+    assert "does not match a single CPU rank: at step 1, the " in job.stderr
     assert "passed" not in job.stdout
     assert not list(Path().glob("sennit-verify-*"))
 

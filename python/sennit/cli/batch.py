@@ -98,7 +98,7 @@ def _locate(config: Config, data: TrainingData, number: int) -> tuple[_Step, str
     first = end + count_samples(config._core, known, number - 1)
     if (islands := config["islands.count"]) > 1:
         if config["islands.index"] is None:
-            raise Refusal("each island has a batch of its own; set islands.index to say whose")
+            raise Refusal("each island has a batch of its own; set islands.index to choose one")
         first = (
             islands * count_samples(config._core, 0, number - 1) + config["islands.index"] * size
         )

@@ -14,7 +14,7 @@ def _local_dir(run_dir: str) -> str | None:
     try:
         local = read_config(str(resolved))["checkpoint.local"]
     except _core.Refusal as refusal:
-        print(f"sennit: the local level is left out: {refusal}", file=sys.stderr)
+        print(f"sennit: checkpoint.local is not listed: {refusal}", file=sys.stderr)
         return None
     return str(local["dir"]) if local else None
 

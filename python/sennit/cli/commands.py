@@ -142,7 +142,7 @@ def plan(arguments: Namespace) -> None:
 
     config = load_for_planning(arguments.config, arguments.overrides)
     if arguments.search and arguments.trace:
-        raise _core.Refusal("--trace is of one layout; drop --search, and give that layout's keys")
+        raise _core.Refusal("--trace needs one layout; drop --search, and give that layout's keys")
     # Python would not see Ctrl-C until the core returns, and a plan has nothing to save.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:

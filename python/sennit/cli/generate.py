@@ -40,7 +40,7 @@ def generate(
         if chat is None and not is_chat and has_template(tokenizer):
             _note("this model has a chat template, which --chat would apply")
         if not decoder.has_cache:
-            _note("attention with a prefix has no KV cache, so each token takes the whole text")
+            _note("attention with a prefix has no KV cache, so each token reruns the whole text")
         new = decoder.generate(ids, tokens, model.stop_tokens(is_chat), sampling, seed)
         return stream_text(tokenizer, [] if is_chat else ids, new)
 

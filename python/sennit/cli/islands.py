@@ -73,7 +73,7 @@ def _share_gpus(config: Config, count: int, ranks: int) -> list[dict[str, str]]:
     if gpus < count * ranks:
         raise Refusal(
             f"{count} islands of {ranks} need {count * ranks} GPUs, and this machine has {gpus}; "
-            "start each with its islands.index where it is to run"
+            "start each island on its own machine, with its islands.index"
         )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(gpu) for gpu in range(gpus)]

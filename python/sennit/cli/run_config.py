@@ -19,7 +19,9 @@ def read_for_training(name: str, overrides: Sequence[str]) -> Config:
         return config
     folder, own_name = Path(name).resolve(), Path(config._job_dir).name
     if folder.name != own_name:
-        raise Refusal(f"{name} is an island's, which trains only as {own_name} within its run.dir")
+        raise Refusal(
+            f"{name} is an island's directory; to train it, put it in its run.dir as {own_name}"
+        )
     return _read(name, {"run.dir": str(folder.parent)}, overrides)
 
 

@@ -14,7 +14,7 @@ from sennit.data.corpus import Advance, fault_in_text, format_of, open_text
 _CHUNK_CHARACTERS = 1 << 16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their BOMs.
 _IF_NOT_LINES = "; JSONL has one whole object on each line, and other JSON is named .json"
-_IF_LINES = "; mend it, or name the file .jsonl if it has a record on each line"
+_IF_LINES = "; fix it, or name the file .jsonl if it has a record on each line"
 
 
 class Record(NamedTuple):

@@ -108,7 +108,7 @@ class AdapterWeights:
             )
             unused += self._whole.unused
         if unused:
-            raise Refusal(f"{self._folder} has {unused[0]}, for which the model has no place")
+            raise Refusal(f"{self._folder} has {unused[0]}, which matches no parameter")
 
     def _take(self, name: str, dims: list[int]) -> Floats:
         if (tensor := self._left.pop(name, None)) is None:

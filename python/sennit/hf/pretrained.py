@@ -89,7 +89,7 @@ class PretrainedWeights:
             if not (each.name in carried or name.endswith(_BUFFERS) or _COPIES.fullmatch(name))
         ]
         if unused and is_exact:
-            raise Refusal(f"{folder} has the tensor {unused[0]}, for which the model has no place")
+            raise Refusal(f"{folder} has the tensor {unused[0]}, which matches no parameter")
         new = [name for name in shapes if name not in self._sources]
         lists = {"loaded": list(self._sources) if new or not is_exact else [], "new": new}
         lists |= {"unused": unused, "carried": [".".join(name.split(".")[:2]) for name in carried]}

@@ -88,7 +88,7 @@ def _check_implemented(name: str, settings: Mapping[str, Any], where: str) -> No
         raise Refusal(f"{where}: use_bidirectional_attention is set, and attention here is causal")
     if isinstance(code := settings.get("auto_map"), dict) and "AutoModelForCausalLM" in code:
         raise Refusal(
-            f"{where}: auto_map names code of the model's own, which is never run; remove it if "
+            f"{where}: auto_map names custom model code, which is never run; remove it if "
             f"the model is a plain {name}"
         )
 

@@ -19,7 +19,7 @@ class LoadBalancer(Module):
     def __init__(self, experts: int, *, bias: bool = False) -> None:
         most = _core.SHAPE_LIMITS["experts"]
         if not isinstance(experts, int) or not 0 < experts <= most:
-            refuse(f"the experts are a whole number from 1 to {most}, not {experts!r}")
+            refuse(f"the number of experts is a whole number from 1 to {most}, not {experts!r}")
         self._experts, self._has_bias = experts, bias
 
     @property

@@ -174,7 +174,7 @@ def rotary(
     if features is not None:
         is_run = isinstance(features, range) and features.step == 1 and len(features) > 0
         if not is_run or len(features) % 2 or features.start < 0 or features.stop > head_dim:
-            refuse(f"rotary turns an even number of the {head_dim} features, not {features!r}")
+            refuse(f"rotary rotates an even number of the {head_dim} features, not {features!r}")
         part = {"head_dim": head_dim, "first_feature": features.start}
     if not theta > 0:
         refuse(f"rotary needs a positive theta, not {theta}")

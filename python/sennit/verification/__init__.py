@@ -1,1 +1,1 @@
-"""`sennit verify`: whether this job, as it is launched, gives one CPU rank's answer."""
+"""`sennit verify`: whether this job, as it is launched, matches a single CPU rank."""

@@ -28,8 +28,8 @@ def verify(config: Config) -> None:
         for title, text in describe_speeds(job, sizes):
             _say(title, text)
     if fault:
-        raise _core.Error(f"this job does not give one CPU rank's answer: {fault}")
-    _say("passed", "this job gives one CPU rank's answer")
+        raise _core.Error(f"this job does not match a single CPU rank: {fault}")
+    _say("passed", "this job matches a single CPU rank")
 
 
 def find_fault(job: Job, sizes: Sizes) -> str:
@@ -37,8 +37,8 @@ def find_fault(job: Job, sizes: Sizes) -> str:
     folder, shape = job.config_file.parent, sizes.shape
     _say(
         "copy",
-        f"{shape.layers} layers {shape.hidden} wide, {shape.heads} heads ({shape.kv_heads} for "
-        f"keys) of {shape.head_dim}, with random weights and data, in {folder}",
+        f"{shape.layers} layers {shape.hidden} wide, {shape.heads} heads ({shape.kv_heads} KV "
+        f"heads) of size {shape.head_dim}, with random weights and data, in {folder}",
     )
     if job.config["parallel.compress"] != "none":
         _say("note", "parallel.compress changes the numbers, so the copy runs without it")
@@ -64,7 +64,7 @@ def find_fault(job: Job, sizes: Sizes) -> str:
             _say("note", "the optimizer's state is in bf16, and so are the tolerances")
         if precision == "fp32" and _core.has_gradient_jumps(model):
             precision = "bf16"
-            _say("note", "a rounding can switch a ReLU off, so the tolerances are those of bf16")
+            _say("note", "rounding can switch a ReLU off, so the tolerances are those of bf16")
         is_repeatable = not job.on_gpu or job.config["run.deterministic"]
         faults = list(_judge(run, Yardstick(exact, rounded, precision), is_repeatable))
     return _core.all_gather(faults[0] if faults else "")[0]
@@ -99,12 +99,12 @@ def _judge(run: Run, yardstick: Yardstick, is_repeatable: bool) -> Iterator[str]
             worst = max(differences, key=lambda each: each.excess)
             _say(title, f"all {len(differences)} values agree; at worst, {worst}")
     if run.strays:
-        _say("copies", f"{len(run.strays)} differ from their owners'; first, {run.strays[0]}")
+        _say("copies", f"{len(run.strays)} replicas of weights differ; first, {run.strays[0]}")
         yield f"{run.strays[0]} is not the same as on other ranks"
     if is_repeatable:
         for name, values in run.last.weights.items():
             if values.tobytes() != run.resumed.weights[name].tobytes():
-                yield f"after resuming step {SAVED_STEP}, {name} does not get the same bits again"
+                yield f"after resuming step {SAVED_STEP}, {name} is not bitwise reproduced"
 
 
 def _say(title: str, text: str) -> None:
