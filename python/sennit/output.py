@@ -1,4 +1,4 @@
-"""Printing that never ends a run."""
+"""What a run prints."""
 
 import os
 import sys
@@ -10,6 +10,10 @@ def say(text: str) -> None:
         print(text, flush=True)
     except BrokenPipeError:
         discard_output()
+
+
+def warn(text: str) -> None:
+    print(f"sennit: warning: {text}", file=sys.stderr, flush=True)
 
 
 def discard_output() -> None:

@@ -6,7 +6,6 @@ import json
 import math
 import queue
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any, Protocol
 
 from sennit._core import Refusal, rank
 from sennit.config import Config
+from sennit.output import warn
 
 # These locate a step's data, and make no curve.
 _UNPLOTTED = ("step", "first_sample", "samples", "sources")
@@ -127,7 +127,7 @@ class _WeightsAndBiases:
                 )
             except Exception as error:
                 if attempt == 0:
-                    _warn(
+                    warn(
                         f"log.wandb could not start, and will keep trying: {error}; run `wandb "
                         "login`, or set WANDB_MODE=offline where there is no network"
                     )
@@ -164,7 +164,7 @@ class Trackers:
             try:
                 self._open[key] = kind(self._config, first_step)
             except Exception as error:  # These libraries' errors share no narrower base.
-                _warn(f"{key} could not start, and gets none of metrics.jsonl: {error}")
+                warn(f"{key} could not start, and gets none of metrics.jsonl: {error}")
 
     def log(self, line: str) -> None:
         if not self._open:
@@ -183,11 +183,7 @@ class Trackers:
                 call(tracker)
             except Exception as error:
                 del self._open[key]
-                _warn(f"{key} has failed, and gets no more of metrics.jsonl: {error}")
-
-
-def _warn(text: str) -> None:
-    print(f"sennit: warning: {text}", file=sys.stderr, flush=True)
+                warn(f"{key} has failed, and gets no more of metrics.jsonl: {error}")
 
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

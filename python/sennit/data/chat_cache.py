@@ -26,6 +26,7 @@ from sennit.data.record_files import holds_records
 from sennit.data.renderer import Renderers
 from sennit.data.streams import progress
 from sennit.data.tokenizer import Tokenizer
+from sennit.output import warn
 
 _SUFFIX, _DRAFT_SUFFIX = ".chats", ".chats-draft"
 _ABANDONED_SECONDS = 3600
@@ -59,7 +60,7 @@ class ChatCache:
     def print_warnings(self) -> None:
         for path, file in self.files.items():
             for warning in json.loads(file.warnings):
-                print(f"sennit: warning: {path}: {warning}", file=sys.stderr, flush=True)
+                warn(f"{path}: {warning}")
 
     def _load(self, path: str, renderers: Renderers) -> str:
         files = find_files([path])
@@ -70,10 +71,9 @@ class ChatCache:
         if obstacle := _obstacle_to_writing(self._folder):
             if self._is_chosen:
                 raise Refusal(f"cannot write to data.cache, {self._folder}: {obstacle}")
-            print(
-                f"sennit: warning: cannot write to {self._folder}: {obstacle}; every start has to "
-                f"tokenize {path}, until data.cache names another folder",
-                file=sys.stderr,
+            warn(
+                f"cannot write to {self._folder}: {obstacle}; every start has to tokenize {path}, "
+                "until data.cache names another folder"
             )
             with tempfile.TemporaryDirectory() as scratch:  # A mapped file outlives its name.
                 self._make(path, files, renderers, Path(scratch), key)

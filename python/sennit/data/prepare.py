@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import struct
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from sennit.data import corpus, streams
 from sennit.data.record_files import holds_records, read_records
 from sennit.data.token_files import describe_data, prefix_of, tokenizer_of_data
 from sennit.data.tokenizer import Tokenizer, load_tokenizer
+from sennit.output import warn
 
 _OUTPUTS = (".bin", ".idx", ".json")
 _PIECE_CHARACTERS = 1 << 22
@@ -86,7 +86,7 @@ def prepare(
                 for batch in streams.on_all_cores(writer.encode, batches):
                     writer.add(batch)
             if bad.count:
-                print(f"sennit: warning: {bad}", file=sys.stderr)
+                warn(str(bad))
             if writer.documents == 0:
                 raise Refusal(f"there is no text in {', '.join(inputs)}")
             with _create(drafts[".idx"]) as index:
