@@ -120,6 +120,22 @@ def test_an_end_of_turn_that_is_no_token_is_warned_of(capsys):
     assert "ends an answer with '#\\n', which has no special" in capsys.readouterr().err
 
 
+def test_an_eos_token_that_is_encoded_as_text_is_warned_of_with_a_remedy_that_works(capsys):
+    exported(SMALL, {"data.tokenizer": "bytes"}, name="base")
+    write_chats()
+    template = "{% for m in messages %}{{ m.content }}END{% endfor %}"
+    tuned = NO_MODEL | CHATS | {"model.pretrained": "base"}
+    exported(tuned, {"data.chat_template": template.replace("END", "{{ eos_token }}")})
+    warning = capsys.readouterr().err
+    assert "'<end>', but the tokenizer encodes its eos_token" in warning
+    assert "with a new token, such as <|eot|>, that you list in data.add_tokens" in warning
+
+    tuned |= {"data.chat_template": template.replace("END", "<|eot|>")}
+    exported(tuned, {"data.add_tokens": ["<|eot|>"]}, name="fixed")
+    assert "will not stop" not in capsys.readouterr().err
+    assert read("fixed/config.json")["eos_token_id"] == [256, 257]
+
+
 LIVE = SMALL | {"data.tokenizer": "bytes", "checkpoint.every": 1, "checkpoint.keep": 1}
 
 

@@ -113,10 +113,7 @@ class ChatReader:
             lines.append(f"unused fields: {', '.join(names[:_MOST_UNUSED_FIELDS])}{more}")
         closing = self._renderers.after_answer
         if not self._delimiters and self._tokenizer.end_token_in(closing) is None:
-            lines.append(
-                f"the chat template ends an answer with {closing[:40]!r}, which has no special or "
-                "added token, so generation will not stop there; end answers with the eos_token"
-            )
+            lines.append(_never_stops(closing, self._tokenizer))
         return lines
 
     def _tokenize(self, lines: list[_Line]) -> TokenBatch:
@@ -217,6 +214,18 @@ class ChatReader:
             batch.tokens.extend(tokens[:length])
             batch.is_answer += is_answer[:length]
             batch.lengths.append(length)
+
+
+def _never_stops(closing: str, tokenizer: Tokenizer) -> str:
+    """The warning for a template whose `closing` of an answer has no token to stop at."""
+    cause, remedy = "which has no special or added token", "the eos_token, or with a new token"
+    if tokenizer.setting("split_special_tokens"):  # as `bytes` and its exports do
+        cause = "but the tokenizer encodes its eos_token and other special tokens as plain text"
+        remedy = "a new token"
+    return (
+        f"the chat template ends an answer with {closing[:40]!r}, {cause}, so generation will not "
+        f"stop there; end answers with {remedy}, such as <|eot|>, that you list in data.add_tokens"
+    )
 
 
 def _trimmed(rendered: Rendered, delimiters: streams.Delimiters) -> Rendered:
