@@ -18,7 +18,7 @@ from sennit.hf.folder import carried_files, find_folder
 from sennit.hf.names import Bounds, Floats
 from sennit.hf.origin import Origin
 from sennit.hf.pretrained import BY_TOKEN, PretrainedWeights
-from sennit.models.families import FAMILIES, check_keys, find_family
+from sennit.models.families import FAMILIES, check_keys, find_family, unused_keys
 from sennit.models.family import Family
 from sennit.models.lineage import ancestors, has_architecture
 from sennit.models.shape import SHAPE_KEYS, Shape, complete_shape
@@ -52,6 +52,8 @@ class Blueprint:
     notes: list[tuple[str, str]] = field(default_factory=list)
     attachments: dict[str, bytes] = field(default_factory=dict)
     """The published model's files that an export carries on, besides the tokenizer's."""
+    warnings: list[str] = field(default_factory=list)
+    """Of keys that have no effect. The caller prints them, if the config is the user's own."""
 
     def describe_tokenizer(self) -> str:
         # The name may be an absolute path, through folders whose names are not UTF-8.
@@ -107,6 +109,8 @@ def make_blueprint(
     own_values = FirstValues(model.parameters(), config["run.seed"])
     stored: dict[str, StoredWeights] = {"distill.teacher": teacher} if teacher else {}
     blueprint = Blueprint(model, adaptation, traced, described, tokenizer, own_values, stored)
+    if described.family in FAMILIES:
+        blueprint.warnings.extend(unused_keys(config, model, origin.shape | _given_shape(config)))
     return (
         _with_weights(blueprint, folder, origin, adapter) if folder and has_weights else blueprint
     )

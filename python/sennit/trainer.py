@@ -24,6 +24,7 @@ from sennit.inference.samples import Samples
 from sennit.job import first_rank_first, together
 from sennit.nn.first_values import Bounds
 from sennit.nn.running import cut, run_block
+from sennit.output import warn
 from sennit.sealed import Sealed
 from sennit.trackers import Trackers
 
@@ -89,6 +90,8 @@ class Trainer(Sealed):
         if self._masks_documents is None:
             self._masks_documents = config["data.format"] != "tokens"
         blueprint = _agreed_blueprint(config, model, training=True)
+        for warning in blueprint.warnings if _core.rank() == 0 else ():
+            warn(warning)
         self._config, self._blueprint, self._model = config, blueprint, blueprint.model
         self._changes = 0
         # It comes first, so that the run is planned for the memory that it leaves.

@@ -1,11 +1,12 @@
 """What could be accepted in silence, and then train something else or nothing."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness import tiny, write_config
+from harness import NO_MODEL, tiny, write_config
 from sennit import Refusal, Trainer, nn
 from sennit.blueprint import make_blueprint
 from sennit.cli import main
@@ -90,6 +91,34 @@ def test_a_warm_up_that_outlasts_the_run_is_warned_of():
     for warmup, warns in (6, False), (7, True):
         with Trainer(tiny({"optimizer.warmup_steps": warmup})) as trainer:
             assert ("never reach optimizer.lr" in trainer.summary) == warns
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"model.args.mlp_only_layers": [3]}, None),
+        ({"model.args.mlp_only_layers": [3, 4]}, "mlp_only_layers has [4], which has no effect"),
+        ({}, "model.ffn has no effect"),
+        ({"model.ffn": None}, None),
+        ({"model.expert_ffn": None}, None),
+    ],
+)
+def test_a_key_for_dense_layers_that_the_model_lacks_is_warned_of(changes, warning, capsys):
+    sparse = {"model.family": "qwen3_moe", "model.ffn": 16, "model.expert_ffn": 8}
+    Trainer(tiny(sparse, {"model.experts": 2, "model.experts_per_token": 1}, changes)).close()
+    said = capsys.readouterr().err
+    assert said.startswith(f"sennit: warning: {warning}") if warning else said == ""
+
+
+def test_a_published_config_is_not_warned_of(capsys):
+    """Each has an intermediate_size, whether or not any layer is dense."""
+    settings = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "mlp_only_layers": [5]}
+    settings |= {"hidden_size": 16, "num_attention_heads": 4, "vocab_size": 256}
+    settings |= {"intermediate_size": 16, "moe_intermediate_size": 8, "num_experts": 8}
+    Path("published").mkdir()
+    Path("published/config.json").write_text(json.dumps(settings))
+    Trainer(tiny(NO_MODEL, {"model.config": "published"})).close()
+    assert capsys.readouterr().err == ""
 
 
 def test_a_log_that_is_one_endless_line_is_refused_and_kept():

@@ -23,6 +23,7 @@ from sennit.data.sources import tokenize
 from sennit.files import read_bytes
 from sennit.hf.folder import find_folder
 from sennit.models.families import FAMILIES
+from sennit.output import warn
 from sennit.trackers import check_trackers
 
 _SCRIPT = "job.sbatch"
@@ -106,6 +107,8 @@ def _check(config: Config, allocation: Allocation) -> None:
     check_trackers(config)
     # This also fills the hub's cache, for the compute nodes, which may be offline.
     blueprint = make_blueprint(config, None, runs=False)
+    for warning in blueprint.warnings:
+        warn(warning)
     if allocation.ranks is not None:
         try:
             _core.check_layout(config._core, blueprint.model, allocation.ranks, _table(config))

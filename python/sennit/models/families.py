@@ -2,10 +2,12 @@
 
 import importlib.util
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from sennit import nn
 from sennit._core import Refusal
+from sennit.config import Config
 from sennit.models import deepseek, gemma, gpt2, gpt_oss, llama, moe, olmo2, qwen3_5, smollm3
 from sennit.models.family import Family
 from sennit.models.shape import EXPERT_KEYS
@@ -34,6 +36,21 @@ def check_keys(name: str, family: Family, given: Collection[str], known: Collect
         raise Refusal(f"model.{key} is set, but {name} has no such setting; {remedy}")
     if missing := [f"model.{key}" for key in family.needs if key not in known]:
         raise Refusal(f"{name} needs {' and '.join(missing)}")
+
+
+def unused_keys(config: Config, model: nn.Model, known: Collection[str]) -> Iterator[str]:
+    """Warnings of what the config sets, and a built-in model with these layers has no use for.
+
+    `known` is the shape keys from any source. These are not errors, since a config that lowers
+    `model.layers` for a trial is still sound.
+    """
+    last = len(model.blocks) - 1
+    if beyond := [n for n in config["model.args"].get("mlp_only_layers", ()) if n > last]:
+        yield f"mlp_only_layers has {beyond}, which has no effect, since the layers are 0 to {last}"
+    # Without an expert_ffn, the experts take their width from ffn.
+    is_all_sparse = all(isinstance(block, moe.MixtureBlock) for block in model.blocks)
+    if config["model.ffn"] and "expert_ffn" in known and is_all_sparse:
+        yield "model.ffn has no effect, since no layer is dense; experts take model.expert_ffn"
 
 
 def find_family(name: str) -> Family:
