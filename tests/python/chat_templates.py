@@ -3,7 +3,7 @@
 import json
 
 from sennit.data.chat_template import ChatTemplate, TemplateSource
-from sennit.data.renderer import RecordRenderer
+from sennit.data.render_worker import RecordRenderer
 
 # It knows roles and contents, and nothing else.
 PLAIN = """\

@@ -108,7 +108,7 @@ def test_one_rank_tokenizes_and_warns():
     write_records(*[GOOD | {"id": 1}] * 40)
     # Each process that renders says whose it is.
     Path("sitecustomize.py").write_text(
-        "import os, sys\nif 'sennit.data.renderer' in sys.orig_argv:\n"
+        "import os, sys\nif 'sennit.data.render_worker' in sys.orig_argv:\n"
         f"    open('starts', 'a').write(os.environ['{RANK_VARIABLE}'])\n"
     )
     config = write_config(CHAT, {"train.steps": 1})
