@@ -6,13 +6,12 @@ a RoPE base of their own.
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 from sennit import Refusal, Shape, nn
 from sennit.models import llama
 from sennit.models.family import Family, Settings, every, for_each_layer
+from sennit.models.llama import LayerType, window_of
 
-LayerType = Literal["sliding_attention", "full_attention"]
 GEMMA3_LAYERS: Sequence[LayerType] = tuple(every(6, "full_attention", "sliding_attention"))
 
 
@@ -63,7 +62,7 @@ class Gemma2(nn.Model):
                 c,
                 attention_bias,
                 out_bias=attention_bias,
-                window=c.sliding_window if kind == "sliding_attention" else 0,
+                window=window_of(c, kind),
                 scale=query_pre_attn_scalar**-0.5,
                 soft_cap=attn_logit_softcapping or 0,
             )

@@ -1,13 +1,11 @@
 """gpt-oss: attention with sinks and a window on every other layer, and experts with biases."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from sennit import Shape, nn
 from sennit.models import llama, moe
 from sennit.models.family import Family, Settings, Stored, for_each_layer
-
-LayerType = Literal["sliding_attention", "full_attention"]
+from sennit.models.llama import LayerType, window_of
 
 
 class Experts(nn.Module):
@@ -36,7 +34,7 @@ class GptOss(llama.Decoder):
         attention_bias: bool = True,
     ) -> None:
         def block(kind: LayerType) -> nn.Module:
-            window = c.sliding_window if kind == "sliding_attention" else 0
+            window = window_of(c, kind)
             attention = llama.make_attention(
                 c, attention_bias, out_bias=attention_bias, window=window, sinks=True
             )

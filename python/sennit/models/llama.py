@@ -1,10 +1,17 @@
 """Llama and Mistral. Qwen2 adds biases on q, k and v, and Qwen3 norms of q and k instead."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from sennit import Shape, nn
 from sennit.models.family import Family
+
+LayerType = Literal["sliding_attention", "full_attention"]
+
+
+def window_of(c: Shape, kind: LayerType) -> int:
+    """For a family whose `layer_types` give only some layers the sliding window."""
+    return c.sliding_window if kind == "sliding_attention" else 0
 
 
 def make_attention(

@@ -6,8 +6,7 @@ from typing import Literal
 from sennit import Shape, nn
 from sennit.models import llama
 from sennit.models.family import Family, Settings, every, for_each_layer
-
-LayerType = Literal["sliding_attention", "full_attention"]
+from sennit.models.llama import LayerType, window_of
 
 
 class SmolLM3(llama.Decoder):
@@ -23,7 +22,7 @@ class SmolLM3(llama.Decoder):
         mlp_bias: bool = False,
     ) -> None:
         def block(rotary: int, kind: LayerType) -> nn.Module:
-            window = c.sliding_window if kind == "sliding_attention" else 0
+            window = window_of(c, kind)
             attention = llama.make_attention(
                 c, attention_bias, out_bias=attention_bias, rotary=bool(rotary), window=window
             )
