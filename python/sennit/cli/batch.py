@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sennit._core import Checkpoint, Refusal, TrainingData, continued_run, count_samples
+from sennit.batches import IGNORED
 from sennit.config import Config
 from sennit.data.sources import agreed_tokenizer, paths_in, tokenize
 from sennit.data.tokenizer import Tokenizer
 from sennit.hf.folder import find_folder
 from sennit.saved import open_checkpoint
-
-_IGNORED = -100
 
 
 class _Step(NamedTuple):
@@ -71,8 +70,8 @@ def _show_conversations(
     tokenizer: Tokenizer, tokens: Sequence[int], targets: Sequence[int]
 ) -> Iterator[str]:
     prompt: list[int] = []
-    last = _IGNORED
-    for counts, run in groupby(zip(tokens, targets, strict=True), lambda pair: pair[1] != _IGNORED):
+    last = IGNORED
+    for counts, run in groupby(zip(tokens, targets, strict=True), lambda pair: pair[1] != IGNORED):
         inputs, answer = zip(*run, strict=True)
         if counts:
             # The prompt's last token predicts the answer's first, and a later prompt starts on the

@@ -1,6 +1,5 @@
 """`sennit submit`: a Slurm job that saves before its time limit, and goes on in the next."""
 
-import json
 import os
 import shlex
 import shutil
@@ -17,13 +16,14 @@ from sennit import _core
 from sennit._core import Refusal
 from sennit.blueprint import make_blueprint
 from sennit.cli.allocation import Allocation
-from sennit.config import Config, read_config
+from sennit.config import Config, as_overrides, literal, read_config
 from sennit.data.additions import is_template_file
 from sennit.data.sources import tokenize
 from sennit.files import read_bytes
 from sennit.hf.folder import find_folder
 from sennit.models.families import FAMILIES
 from sennit.output import warn
+from sennit.planner.plan import read_table
 from sennit.trackers import check_trackers
 
 _SCRIPT = "job.sbatch"
@@ -111,18 +111,12 @@ def _check(config: Config, allocation: Allocation) -> None:
         warn(warning)
     if allocation.ranks is not None:
         try:
-            _core.check_layout(config._core, blueprint.model, allocation.ranks, _table(config))
+            _core.check_layout(config._core, blueprint.model, allocation.ranks, read_table(config))
         except Refusal as refusal:
             count = f"{allocation.ranks} rank{'s' * (allocation.ranks > 1)}"
             raise Refusal(f"{refusal} (--nodes and --ranks-per-node give {count})") from None
     allocation.check_gpus(config["run.device"])
     _core.TrainingData(config._core, tokenize(config, blueprint.tokenizer, training=True))
-
-
-def _table(config: Config) -> bytes:
-    """The schedule, if it is a file."""
-    schedule = config["parallel.schedule"]
-    return read_bytes(Path(schedule)) if schedule.lower().endswith(".csv") else b""
 
 
 def _freeze(config: Config, folder: Path) -> tuple[dict[str, bytes], list[str]]:
@@ -141,11 +135,10 @@ def _freeze(config: Config, folder: Path) -> tuple[dict[str, bytes], list[str]]:
         for module in {source, *_imported_from(source.parent)}:
             files[f"model/{module.relative_to(source.parent)}"] = read_bytes(module)
         pins["model.family"] = f"{folder / 'model' / source.name}:{class_name}"
-    if table := _table(config):
+    if table := read_table(config):
         files["schedule.csv"] = table
         pins["parallel.schedule"] = str(folder / "schedule.csv")
-    spelled = {k: json.dumps(v.replace("$", "$$"), ensure_ascii=False) for k, v in pins.items()}
-    return files, [f"{key}={value}" for key, value in spelled.items()]
+    return files, as_overrides({key: literal(path) for key, path in pins.items()})
 
 
 def _imported_from(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ import jinja2.sandbox
 
 from sennit._core import Refusal
 from sennit.data.tokenizer import Tokenizer
+from sennit.data.tokenizer_files import TEMPLATE
 
 Message = dict[str, Any]
 
@@ -114,7 +115,7 @@ class ChatTemplate:
 
 
 def find_template_source(tokenizer: Tokenizer) -> TemplateSource:
-    file = tokenizer.files().get("chat_template.jinja")
+    file = tokenizer.files().get(TEMPLATE)
     try:
         match tokenizer.setting("chat_template") if file is None else file.decode("utf-8-sig"):
             case None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from sennit.data.chat_template import Message
 from sennit.data.corpus import checked_string, names_in
+from sennit.data.pairs import SIDES
 
 MOST_MESSAGES = 4096
 THINK, END_THINK = "<think>", "</think>"
@@ -23,11 +24,10 @@ _TOKENIZED = ("input_ids", "completion_mask", "assistant_masks")
 _VERDICTS = ("label", "kto_tag")
 _FALSE = ("false", "no", "0", "0.0", "-1")
 """A verdict that has been through a table may be a number or a word."""
-_PREFERENCES = ("chosen", "rejected")
 _TEXTS = ("prompt", "completion", "instruction", "input", "output")
 FIELDS = frozenset(
     (
-        *("messages", "conversations", "history", "system", *_TEXTS, *_PREFERENCES),
+        *("messages", "conversations", "history", "system", *_TEXTS, *SIDES),
         *("tools", "functions", "parallel_tool_calls", "chat_template_kwargs"),
         *("role", "content", "from", "value", *_MEDIA, *_TOKENIZED, *_VERDICTS),
     )
@@ -130,7 +130,7 @@ def _refuse_other_kinds(fields: dict[str, Any]) -> None:
             raise ValueError(f"'{name}' is false, so the answer is one to avoid; remove it")
     # Sets such as UltraFeedback repeat the chosen conversation as 'messages', for SFT.
     is_repeated = fields.get("chosen") and fields["chosen"] == fields.get("messages")
-    if (names := [name for name in _PREFERENCES if fields.get(name)]) and not is_repeated:
+    if (names := [name for name in SIDES if fields.get(name)]) and not is_repeated:
         raise ValueError(
             f"the record has {names_in(names)}; set data.format to preference, or else make the "
             "chosen answer its last message, and remove both fields"

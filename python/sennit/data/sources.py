@@ -12,6 +12,7 @@ from sennit.data.additions import has_additions, with_additions
 from sennit.data.corpus import format_of
 from sennit.data.token_files import prefix_of, tokenizer_of_data
 from sennit.data.tokenizer import Tokenizer, load_tokenizer
+from sennit.data.tokenizer_files import DEFINITION
 from sennit.job import asked_once, on_first_rank, together
 
 _NO_TOKENIZER = "data.format is {}, which needs a tokenizer; set data.tokenizer"
@@ -34,7 +35,7 @@ def agreed_tokenizer(config: Config, *folders: Path | None) -> Tokenizer | None:
 
     The model's is that of the first of its `folders` that has one.
     """
-    folder = next((each for each in folders if each and (each / "tokenizer.json").exists()), None)
+    folder = next((each for each in folders if each and (each / DEFINITION).exists()), None)
     users: dict[str, str] = {}
     for user, name in _named_tokenizers(config, folder):
         if name:

@@ -95,11 +95,8 @@ class AdapterWeights:
         self._whole, whole = None, dict(adapter._whole)
         if "head.out.weight" not in shapes and _HEAD in whole:  # it is the embedding
             head = whole.pop(_HEAD)
-            whole = (
-                whole
-                if whole.keys() & _EMBEDDINGS
-                else whole | dict.fromkeys(_EMBEDDINGS[:1], head)
-            )
+            if not whole.keys() & _EMBEDDINGS:
+                whole[_EMBEDDINGS[0]] = head
         if whole:
             vocab = adapter.shape_keys(False).get("vocab", SHAPE_LIMITS["vocab"])
             sizes = {"experts": experts, "vocab": vocab}

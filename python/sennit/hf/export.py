@@ -7,22 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sennit._core import Checkpoint, Error, Refusal, SafetensorsWriter
 from sennit.data.tokenizer_files import DEFINITION, NAMED_TEMPLATES
 from sennit.description import Description
 from sennit.hf import stop_tokens
 from sennit.hf.carried import Surroundings
-from sennit.hf.folder import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, DESCRIPTION
+from sennit.hf.folder import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, DESCRIPTION, SETTINGS
 from sennit.hf.mean_weights import MeanWeights
+from sennit.hf.names import Floats
+from sennit.hf.peft import SavedWeights
 from sennit.hf.pretrained import predicts
 from sennit.hf.settings import write_settings
+from sennit.hf.tensors import WEIGHTS
 from sennit.models.families import FAMILIES
 from sennit.saved import open_checkpoint, read_checkpoint, saved_tokenizer
 
 # The weights and the settings of each kind of folder.
-_MODEL = ("model.safetensors", "config.json")
+_MODEL = (WEIGHTS, SETTINGS)
 _ADAPTER = (ADAPTER_WEIGHTS, ADAPTER_SETTINGS)
 
 
@@ -89,15 +91,7 @@ def _export(
             raise Refusal(f"{checkpoint.path} was trained without lora, so it has no adapter")
         if settings is None:
             raise Refusal("transformers has no such model to adapt; export it without --adapter")
-        factors = weights.adapter_tensors()
-        settings = weights.adapter_settings()
-        files[_ADAPTER[1]] = _as_json(settings)
-        whole = weights.whole_tensors()
-        shapes = {name: list(factor.shape) for name, factor in factors.items()}
-        shapes |= {f"base_model.model.{name}": tensor.dims for name, tensor in whole.items()}
-        bands = (band for tensor in whole.values() for band in tensor.values(weights.read))
-        _write(folder, _ADAPTER, dtype, shapes, chain(factors.values(), bands), files)
-        target = settings["base_model_name_or_path"] or "the weights it began from"
+        target = _write_adapter(folder, weights, dtype, files) or "the weights it began from"
         return f"exported the adapter of {done}; it is for {target}"
 
     dims = {name: tensor.dims for name, tensor in weights.counterparts.items()}
@@ -109,7 +103,7 @@ def _export(
         dims |= {tensor.name: tensor.dims for tensor in around.tensors}
         done += f", and {len(around.tensors)} untrained tensors from {around.folder}"
     if settings is not None:
-        files[_MODEL[1]] = _as_json(settings)
+        files[SETTINGS] = _as_json(settings)
     description = {} if settings else {DESCRIPTION: checkpoint.model}
     _write(
         folder,
@@ -128,6 +122,21 @@ def _export(
             "Qwen does, and this tokenizer does not; load it with PreTrainedTokenizerFast"
         )
     return done
+
+
+def _write_adapter(
+    folder: Path, weights: SavedWeights, dtype: str, text_files: dict[str, bytes]
+) -> str | None:
+    """Returns the name of the model that it is for."""
+    factors, settings = weights.adapter_tensors(), weights.adapter_settings()
+    whole = weights.whole_tensors()
+    shapes = {name: list(factor.shape) for name, factor in factors.items()}
+    shapes |= {f"base_model.model.{name}": tensor.dims for name, tensor in whole.items()}
+    bands = (band for tensor in whole.values() for band in tensor.values(weights.read))
+    files = text_files | {ADAPTER_SETTINGS: _as_json(settings)}
+    _write(folder, _ADAPTER, dtype, shapes, chain(factors.values(), bands), files)
+    base: str | None = settings["base_model_name_or_path"]
+    return base
 
 
 def _text_files(
@@ -157,7 +166,7 @@ def _write(
     kind: tuple[str, str],
     dtype: str,
     shapes: Mapping[str, Sequence[int]],
-    values: Iterable[NDArray[np.float32]],
+    values: Iterable[Floats],
     files: Mapping[str, bytes],
     **metadata: str,
 ) -> None:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sennit._core import Checkpoint, Refusal
 from sennit.description import Description
+from sennit.hf.names import Bounds, Floats
 from sennit.hf.peft import SavedWeights
 
 
@@ -30,7 +30,7 @@ class MeanWeights:
             if not is_alike or weights.shapes != self.first.shapes:
                 raise Refusal(f"{checkpoint.path} and {paths[0]} hold different models")
 
-    def read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> NDArray[np.float32]:
+    def read(self, name: str, rows: Bounds, cols: Bounds) -> Floats:
         if len(self._each) == 1:
             return self.first.read(name, rows, cols)
         total = np.zeros((rows[1] - rows[0], cols[1] - cols[0]))

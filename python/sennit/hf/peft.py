@@ -4,16 +4,13 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sennit._core import Checkpoint, Refusal
 from sennit.description import Description
 from sennit.hf.base_weights import open_base
 from sennit.hf.hub import name_and_revision
-from sennit.hf.names import Counterpart, Joined, counterparts, their_module
+from sennit.hf.names import Bounds, Counterpart, Floats, Joined, counterparts, their_module
 from sennit.hf.pretrained import BY_TOKEN
-
-_Floats = NDArray[np.float32]
 
 
 class SavedWeights:
@@ -42,12 +39,12 @@ class SavedWeights:
         layers = [n.removesuffix(".lora_a") for n in self._saved if n.endswith(ends[:1])]
         self._a_of = {their_module(self._family, layer): f"{layer}.lora_a" for layer in layers}
 
-    def _read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> _Floats:
+    def _read(self, name: str, rows: Bounds, cols: Bounds) -> Floats:
         if self._checkpoint.has_weight(name):
             return self._checkpoint.read(name, rows, cols, self._ema)
         return self._open_base().read(name, rows, cols)
 
-    def read(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> _Floats:
+    def read(self, name: str, rows: Bounds, cols: Bounds) -> Floats:
         if name in self._biases:
             return self._biases[name][slice(*rows), slice(*cols)]
         layer = name.removesuffix(".weight")
@@ -57,17 +54,17 @@ class SavedWeights:
             return self._updated(name, rows, cols)
         whole = self._updated(name, rows, (0, self._saved[name][1]))
         lengths = np.maximum(np.linalg.norm(whole, axis=1), np.finfo(np.float32).tiny)
-        scaled: _Floats = whole[:, slice(*cols)] * (self._magnitudes(name, rows) / lengths)[:, None]
+        scaled: Floats = whole[:, slice(*cols)] * (self._magnitudes(name, rows) / lengths)[:, None]
         return scaled
 
-    def _magnitudes(self, name: str, rows: tuple[int, int]) -> _Floats:
+    def _magnitudes(self, name: str, rows: Bounds) -> Floats:
         """DoRA's length of each row. What is trained is its change from the frozen row's."""
-        lengths: _Floats = np.linalg.norm(self._read(name, rows, (0, self._saved[name][1])), axis=1)
+        lengths: Floats = np.linalg.norm(self._read(name, rows, (0, self._saved[name][1])), axis=1)
         if (change := name.removesuffix("weight") + "lora_magnitude") in self._saved:
             lengths += self._read(change, (0, 1), rows)[0]
         return lengths
 
-    def _updated(self, name: str, rows: tuple[int, int], cols: tuple[int, int]) -> _Floats:
+    def _updated(self, name: str, rows: Bounds, cols: Bounds) -> Floats:
         assert self._lora is not None
         values, layer = self._read(name, rows, cols), name.removesuffix(".weight")
         rank, a_name = self._lora.rank, self._a_of[their_module(self._family, layer)]
@@ -80,7 +77,7 @@ class SavedWeights:
             values[begin - rows[0] : end - rows[0]] += self._lora.scale * b @ a
         return values
 
-    def adapter_tensors(self) -> dict[str, _Floats]:
+    def adapter_tensors(self) -> dict[str, Floats]:
         """By PEFT's names. They are small enough to be whole."""
         assert self._lora is not None
         tensors, rank = {}, self._lora.rank
@@ -150,7 +147,7 @@ class SavedWeights:
             "inference_mode": True,
         } | {key: value for key, value in options.items() if value}
 
-    def _b_of(self, weight: Joined, part: str, rank: int) -> _Floats:
+    def _b_of(self, weight: Joined, part: str, rank: int) -> Floats:
         name, height = part.removesuffix("weight") + "lora_b", weight.parts[part][0]
         if name not in self._saved:
             return np.zeros((height, rank), np.float32)

@@ -52,12 +52,10 @@ class FrozenModel:
         traced = trace(
             self.module, seq_len, adaptation=adaptation, objective=Objective(output=output)
         )
-        shapes, saved = (
-            {name: list(dims) for name, dims in traced.shapes.items()},
-            self.saved_shapes,
-        )
-        for name in [] if saved is None else [*shapes, *saved]:
-            assert saved is not None
+        if (saved := self.saved_shapes) is None:
+            return traced
+        shapes = {name: list(dims) for name, dims in traced.shapes.items()}
+        for name in [*shapes, *saved]:
             if shapes.get(name) != saved.get(name):
                 there, here = saved.get(name, "absent"), shapes.get(name, "absent")
                 raise Refusal(

@@ -94,9 +94,9 @@ def _start(
     routers = _declare_routers(traced, balancers, balancing.bias_rate)
     names = {id(module): name for name, module in named(root, Module).items()}
     made = Recorder(seq_len, ids, traced, by_weight, runs, routers, balancing, names, tensor_axis)
-    for name, each in named(teacher.model, LoadBalancer).items() if teacher else ():
-        assert teacher is not None
-        made.fixed_biases[each] = teacher.router_biases.get(name, np.zeros(each._experts, "f"))
+    if teacher is not None:
+        for name, each in named(teacher.model, LoadBalancer).items():
+            made.fixed_biases[each] = teacher.router_biases.get(name, np.zeros(each._experts, "f"))
     return made
 
 
