@@ -7,7 +7,7 @@ import argparse
 import statistics
 from dataclasses import replace
 
-from runs import WARM_UP_STEPS, measure, print_header, print_row
+from runs import WARM_UP_STEPS, measure, median_and_range, print_header, print_row
 from workloads import WORKLOADS
 
 # So few tokens that the update is a large part of the step, as it is beside a GPU.
@@ -38,7 +38,7 @@ def main() -> None:
                 binds,
                 share,
                 f"{statistics.median(seconds):.3f} s",
-                f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+                median_and_range(ratios),
                 "same" if all(r[index].losses == r[0].losses for r in rounds) else "DIFFER",
             )
 

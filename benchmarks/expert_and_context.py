@@ -1,8 +1,6 @@
 """What two expert or context ranks of one thread each keep of one two-thread rank's speed."""
 
-import statistics
-
-from runs import measure, print_header, print_row
+from runs import measure, median_and_range, print_header, print_row
 from workloads import WORKLOADS
 
 LAYOUTS = [
@@ -21,7 +19,7 @@ def main() -> None:
         print_row(
             name,
             f"`{' '.join(overrides)}`",
-            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            median_and_range(ratios),
             f"{pairs[0][0].planned_mib / pairs[0][1].planned_mib:.2f}x",
         )
 

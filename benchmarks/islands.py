@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from runs import prepare_text, print_header, print_row, sennit
+from runs import metrics_of, prepare_text, print_header, print_row, sennit
 
 from sennit.launch import mpirun_command
 
@@ -90,10 +90,6 @@ def write_job(folder: Path, **sections: Fields) -> None:
     (folder / "run.yaml").write_text(json.dumps(TINY | sections))
 
 
-def lines_of(file: Path) -> list[Fields]:
-    return [json.loads(line) for line in file.read_text().splitlines()]
-
-
 def rounds_of(run: Path) -> list[Fields]:
     return [json.loads(file.read_text()) for file in sorted(run.glob("rounds/*.json"))]
 
@@ -164,7 +160,7 @@ def useful(folder: Path, arguments: argparse.Namespace) -> None:
 
         def steps_done(place: Path = place, count: int = count) -> float:
             if count == 1:
-                return float(lines_of(place / "run/metrics.jsonl")[-1]["step"])
+                return float(metrics_of(place / "run")[-1]["step"])
             return every * sum(len(each["members"]) for each in rounds_of(place / "run")) / count
 
         try:
@@ -194,16 +190,15 @@ def text(folder: Path, arguments: argparse.Namespace) -> None:
     (folder / "run.yaml").write_text(json.dumps(config))
     prepare_text(arguments.text, folder)
     sennit(folder, "train", "run.yaml", "run.dir=plain", f"train.global_batch={2 * batch}", "-n2")
-    plain = lines_of(folder / "plain/metrics.jsonl")[-1]["validation_loss"]
-    plan = [sys.executable, "-m", "sennit", "plan", "run.yaml", "--ranks=1", "--json"]
-    parameters = json.loads(subprocess.check_output(plan, cwd=folder))["parameters"]
+    plain = metrics_of(folder / "plain")[-1]["validation_loss"]
+    parameters = json.loads(sennit(folder, "plan", "run.yaml", "--ranks=1", "--json"))["parameters"]
     print_header("run", "validation loss", "gap", "fewer bytes")
     print_row("data parallel", f"{plain:.4f}", "", "")
     for index, variant in enumerate(arguments.variants):
         settings = "count=2", f"every={every}", "compress=int8", *variant.split()
         overrides = [f"islands.{each}" for each in settings]
         sennit(folder, "train", "run.yaml", f"run.dir={index}", *overrides)
-        lines = lines_of(folder / f"{index}/island-0/metrics.jsonl")
+        lines = metrics_of(folder / f"{index}/island-0")
         loss, moved = lines[-1]["validation_loss"], sum(x.get("round_bytes", 0) for x in lines)
         fewer = 2 * 4 * parameters * arguments.steps / moved
         print_row(f"islands {variant}", f"{loss:.4f}", f"{loss / plain - 1:+.1%}", f"{fewer:.0f}x")

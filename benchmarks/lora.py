@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from runs import WARM_UP_STEPS, print_header, print_row, run_peer
+from runs import WARM_UP_STEPS, median_and_range, metrics_of, print_header, print_row, run_peer
 
 from sennit import _core, load_config
 from sennit.data.sources import tokenize
@@ -64,7 +64,7 @@ def train(file: Path, answers: int) -> dict[str, float]:
     _, job.returncode, usage = os.wait4(job.pid, 0)
     if job.returncode:
         sys.exit("the run failed")
-    lines = map(json.loads, (file.parent / "run" / "metrics.jsonl").read_text().splitlines())
+    lines = metrics_of(file.parent / "run")
     seconds = sum(line["step_seconds"] for line in lines if line["step"] > WARM_UP_STEPS)
     return {"tokens_per_s": answers / seconds, "peak_rss_mib": usage.ru_maxrss / 1024}
 
@@ -95,7 +95,7 @@ def main() -> None:
             print_row(
                 mode,
                 *(f"{statistics.median(side):.0f}" for side in zip(*speeds, strict=True)),
-                f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+                median_and_range(ratios),
                 f"{max(a['peak_rss_mib'] / b['peak_rss_mib'] for a, b in pairs):.2f}x",
             )
 

@@ -8,7 +8,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from runs import config_of, prepare_text, print_header, print_row, sennit, write_random_tokens
+from runs import (
+    config_of,
+    metrics_of,
+    prepare_text,
+    print_header,
+    print_row,
+    sennit,
+    write_random_tokens,
+)
 from step_profile import LARGE, limits, time_step
 from workloads import WORKLOADS, Workload
 
@@ -82,7 +90,7 @@ def race(arguments: argparse.Namespace) -> None:
         settings |= {"optimizer.name": optimizer, "optimizer.lr": lr}
         words = [f"{key}={value}" for key, value in settings.items()]
         sennit(folder, "train", str(DEMO), *words, *arguments.overrides, "-n", "2")
-        lines = list(map(json.loads, (folder / run / "metrics.jsonl").read_text().splitlines()))
+        lines = metrics_of(folder / run)
         seconds = sum(line["step_seconds"] for line in lines)
         result = Result(lines[-1]["validation_loss"], lr, steps, lines[-1]["tokens"], seconds)
         print_row(optimizer, lr, f"{result.tokens:,}", f"{seconds:.1f}", f"{result.loss:.4f}")

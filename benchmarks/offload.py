@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from runs import measure, print_header, print_row
+from runs import measure, median_and_range, print_header, print_row
 from workloads import WORKLOADS, Workload
 
 HERE = Path(__file__).parent
@@ -38,7 +38,7 @@ def compare(
     print_row(
         what,
         *(f"{statistics.median(side) / unit:.2f}" for side in zip(*pairs, strict=True)),
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+        median_and_range(ratios),
     )
 
 

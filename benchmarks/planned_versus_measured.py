@@ -6,13 +6,11 @@ The layouts are run in turn, several times, and each counts by its fastest run.
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from runs import config_of, measure, print_header, print_row
+from runs import config_of, measure, print_header, print_row, sennit
 from workloads import WORKLOADS
 
 PIPELINE = "2 parallel.pipeline=2 train.micro_batch=1"
@@ -32,11 +30,6 @@ LAYOUTS = [
 ]
 
 
-def sennit(*words: object) -> str:
-    command = [sys.executable, "-m", "sennit", *map(str, words)]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
 def compare(name: str, cluster: Path, steps: int, rounds: int, folder: Path) -> None:
     workload = WORKLOADS[name]
     config = folder / "run.yaml"
@@ -44,7 +37,7 @@ def compare(name: str, cluster: Path, steps: int, rounds: int, folder: Path) -> 
 
     def plan(ranks: str, *words: str) -> dict[str, Any]:
         return json.loads(
-            sennit("plan", config, *words, "--ranks", ranks, "--cluster", cluster, "--json")
+            sennit(Path(), "plan", config, *words, "--ranks", ranks, "--cluster", cluster, "--json")
         )
 
     pick = " ".join(["2", *plan("2", "--search")["overrides"]])
@@ -71,7 +64,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cluster = arguments.cluster or Path(folder, "cluster.yaml")
         if arguments.cluster is None:
-            sennit("calibrate", "-o", cluster, "--nvme", folder)
+            sennit(Path(), "calibrate", "-o", cluster, "--nvme", folder)
         print_header("workload", "ranks and layout", "planned s", "measured s", "error")
         for name in arguments.workloads:
             compare(name, cluster, arguments.steps, arguments.rounds, Path(folder))

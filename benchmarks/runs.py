@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from workloads import Workload
@@ -40,9 +42,14 @@ def write_random_tokens(prefix: Path, vocabulary: int, count: int) -> None:
     prefix.with_suffix(".idx").write_bytes(index)
 
 
-def sennit(folder: Path, *words: str) -> None:
+def sennit(folder: Path, *words: str | Path) -> str:
+    """Runs the command in `folder`, and returns what it printed."""
     command = [sys.executable, "-m", "sennit", *words]
-    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return subprocess.check_output(command, cwd=folder, text=True)
+
+
+def metrics_of(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def prepare_text(path: Path, folder: Path) -> None:
@@ -83,7 +90,7 @@ def measure(
         if job.returncode:
             sys.exit(f"the run failed:\n{(folder / 'output').read_text()}")
         arena = json.loads((folder / "run" / "run.json").read_text())["memory"]["device"]
-        lines = list(map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()))
+        lines = metrics_of(folder / "run")
     throughput, stall = (
         statistics.median(line[key] for line in lines[WARM_UP_STEPS:])
         for key in ("tokens_per_second", "checkpoint_stall_seconds")
@@ -112,6 +119,10 @@ def run_peer(
     if done.returncode:
         sys.exit(f"the peer failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def median_and_range(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_row(*cells: object) -> None:

@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from runs import prepare_text, print_header, print_row, sennit
+from runs import metrics_of, prepare_text, print_header, print_row, sennit
 
 HIDDEN, EXPERTS, CHOICES, EXPERT_FFN, LAST_STEPS = 96, 8, 2, 96, 20
 CONFIG = {
@@ -49,8 +49,7 @@ def main() -> None:
             sennit(
                 folder, "train", "run.yaml", f"run.dir={index}", *overrides, *arguments.overrides
             )
-            lines = (folder / str(index) / "metrics.jsonl").read_text().splitlines()
-            steps = [json.loads(line) for line in lines[-LAST_STEPS:]]
+            steps = metrics_of(folder / str(index))[-LAST_STEPS:]
             loads = [max(step["expert_load"].values()) for step in steps if "expert_load" in step]
             shown = [f"{loads[-1]:.2f}x", f"{statistics.mean(loads):.2f}x"] if loads else ["", ""]
             print_row(model, f"{steps[-1]['validation_loss']:.4f}", *shown)

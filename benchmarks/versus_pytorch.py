@@ -7,7 +7,7 @@ import argparse
 import statistics
 from typing import NamedTuple
 
-from runs import Measurement, measure, print_header, print_row, run_peer
+from runs import Measurement, measure, median_and_range, print_header, print_row, run_peer
 from workloads import WORKLOADS
 
 
@@ -59,7 +59,7 @@ def compare(python: str, row: Row, rounds: int) -> None:
         f"{throughput:,.0f}",
         f"{throughput * WORKLOADS[row.workload].flops_per_token / 1e9:.0f}",
         fastest,
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+        median_and_range(ratios),
         f"{opening.peak_mib / min(trial.peak_mib for trial in trials.values()):.2f}x",
     )
 
