@@ -104,6 +104,7 @@ def settings_of(row: dict[str, str]) -> dict[str, object]:
     recompute = row["recompute"] or "none"
     # These trainers scale each FP8 tensor as a whole.
     fp8 = {"run.precision": "fp8", "run.fp8_scaling": "tensor"} if row["precision"] == "fp8" else {}
+    says_overlap = re.search(r"async ?tp|TP and PP communication overlapped", row["note"], re.I)
     return fp8 | {
         "model.family": "llama" if row["kv_heads"] else "gpt2",
         **{f"model.{key}": number(key) for key in ("layers", "hidden", "ffn", "heads", "kv_heads")},
@@ -116,6 +117,7 @@ def settings_of(row: dict[str, str]) -> dict[str, object]:
         "train.recompute": recompute if recompute in ("none", "full") else "selective",
         "parallel.tensor": number("tp"),
         "parallel.sequence": "no sequence parallelism" not in row["note"].lower(),
+        "parallel.overlap": bool(says_overlap) or "Megatron-Bridge" in row["source_url"],
         "parallel.context": number("cp", 1),
         "parallel.pipeline": pipeline,
         "parallel.schedule": schedule,

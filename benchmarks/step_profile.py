@@ -76,14 +76,15 @@ def profile(w: Workload, launches: Launches, peak: float, bandwidth: float) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    precision = parser.parse_args().precision
-    workloads = [LARGE, *WORKLOADS.values()]
-    passes = [[time_step(w, precision) for w in workloads] for _ in range(PASSES)]
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    arguments = parser.parse_args()
+    workloads = [LARGE, *(WORKLOADS[name] for name in arguments.workloads)]
+    passes = [[time_step(w, arguments.precision) for w in workloads] for _ in range(PASSES)]
     best = dict(zip(workloads, map(at_best, zip(*passes, strict=True)), strict=True))
     peak, bandwidth = limits(best[LARGE])
     print(f"The limits are {peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.\n")
-    columns = [profile(w, best[w], peak, bandwidth) for w in WORKLOADS.values()]
-    print_header("kernel", *WORKLOADS)
+    columns = [profile(w, best[w], peak, bandwidth) for w in workloads[1:]]
+    print_header("kernel", *arguments.workloads)
     for row in dict.fromkeys(row for column in columns for row in column):
         print_row(row, *(column.get(row, "") for column in columns))
 

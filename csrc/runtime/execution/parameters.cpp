@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "comm/alone.h"
@@ -10,6 +11,7 @@
 #include "comm/trees.h"
 #include "core/arithmetic.h"
 #include "core/random.h"
+#include "device/cpu/host.h"
 
 namespace sennit {
 namespace {
@@ -37,6 +39,20 @@ Store store_of(const Engine& engine, const GroupState& state, std::string_view s
 Store narrowed_copy_of(const Engine& engine, const GroupState& state, std::string_view slot) {
   return slot == slot_names::weight ? store_of(engine, state, slot_names::narrowed_weight)
                                     : Store{};
+}
+
+void draw_weights(const Parameter& parameter, std::uint64_t seed, const Box& box,
+                  std::span<float> values) {
+  const random::Key key = random::fold(random::fold(seed, "weights"), parameter.name);
+  constexpr std::array kDraws{random::normal, random::uniform, random::truncated_normal};
+  const auto draw = kDraws[static_cast<int>(parameter.distribution)];
+  auto value = values.begin();
+  for (std::int64_t row = box.rows.begin; row < box.rows.end; ++row) {
+    const std::int64_t start = row * parameter.dims.back();
+    for (std::int64_t column = box.cols.begin; column < box.cols.end; ++column) {
+      *value++ = parameter.mean + parameter.deviation * draw(key, start + column);
+    }
+  }
 }
 
 void gather_store(Engine& engine, const GroupState& state, const Store& store,
@@ -177,24 +193,27 @@ void gather_from_replicas(Engine& engine, std::string_view slot) {
   });
 }
 
-PieceSource initial_weights(const Model& model, std::uint64_t seed) {
-  return [&model, seed](const Piece& piece, std::span<float> values) {
+PieceSource initial_weights(const Engine& engine, std::uint64_t seed) {
+  const int threads = cpu::plan_threads({0, engine.world.local_size()}, cpu::find_cpus()).threads;
+  return [&model = engine.model(), seed, threads](const Piece& piece, std::span<float> values) {
+    constexpr std::int64_t kDrawsThatRepayAThread = 16 * kKiB;
     const Parameter& parameter = model.parameter(piece.parameter);
-    const random::Key key = random::fold(random::fold(seed, "weights"), parameter.name);
-    constexpr std::array kDraws{random::normal, random::uniform, random::truncated_normal};
-    const auto draw = kDraws[static_cast<int>(parameter.distribution)];
-    auto value = values.begin();
-    for (std::int64_t row = piece.box.rows.begin; row < piece.box.rows.end; ++row) {
-      const std::int64_t start = row * parameter.dims.back();
-      for (std::int64_t column = piece.box.cols.begin; column < piece.box.cols.end; ++column) {
-        *value++ = parameter.mean + parameter.deviation * draw(key, start + column);
-      }
-    }
+    const auto draw_part = [&](std::int64_t parts, std::int64_t part) {
+      const Range own = part_of(piece.box.rows.size(), parts, part);
+      const std::int64_t first = piece.box.rows.begin;
+      draw_weights(parameter, seed, {{first + own.begin, first + own.end}, piece.box.cols},
+                   values.subspan(own.begin * piece.box.cols.size()));
+    };
+    const auto parts =
+        std::clamp<std::int64_t>(piece.box.size() / kDrawsThatRepayAThread, 1, threads);
+    std::vector<std::jthread> helpers;
+    for (std::int64_t part = 1; part < parts; ++part) helpers.emplace_back(draw_part, parts, part);
+    draw_part(parts, 0);
   };
 }
 
 void load_first_weights(Engine& engine, const PartialSource& given, std::uint64_t seed) {
-  const PieceSource drawn = initial_weights(engine.model(), seed);
+  const PieceSource drawn = initial_weights(engine, seed);
   const auto read = [&](const Piece& piece, std::span<float> values) {
     if (!given || !given(piece, values)) drawn(piece, values);
   };

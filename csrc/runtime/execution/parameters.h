@@ -64,7 +64,7 @@ void load(Engine& engine, std::string_view slot, const PieceSource& source,
 void gather_from_replicas(Engine& engine, std::string_view slot);
 
 /// Draws initial weights, each a function of the seed, its parameter's name and its position.
-PieceSource initial_weights(const Model& model, std::uint64_t seed);
+PieceSource initial_weights(const Engine& engine, std::uint64_t seed);
 
 /// Loads `Share::read` of the weights, and the routers' biases. What is not `given` is drawn.
 void load_first_weights(Engine& engine, const PartialSource& given, std::uint64_t seed);

@@ -108,7 +108,7 @@ void restore_weights(Engine& engine, const Checkpoint& checkpoint, const Restora
                      std::optional<std::uint64_t> seed) {
   check_same_model(engine, checkpoint, wanted.model, seed.has_value());
   check_same_base(checkpoint, wanted.model);
-  const PieceSource drawn = initial_weights(engine.model(), seed.value_or(0));
+  const PieceSource drawn = initial_weights(engine, seed.value_or(0));
   const auto read = [&](const Piece& piece, std::span<float> values) {
     if (checkpoint.has(piece.parameter, slot_names::weight)) {
       const std::string slot = slot_of(checkpoint, piece.parameter, wanted.which);

@@ -1,6 +1,9 @@
 // The kernels that do part of a collective's work, on any back end.
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
+#include <span>
 
 #include "catch.h"
 #include "core/int8.h"
