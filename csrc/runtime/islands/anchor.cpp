@@ -137,6 +137,17 @@ MeanChange Anchor::read_mean(World& world, const MeetingPlace& place, const Memb
   return mean;
 }
 
+DecidedRound Anchor::read_next_round(World& world, const MeetingPlace& place,
+                                     int own_island) const {
+  DecidedRound next{read_round(world, place, round_ + 1)};
+  try {
+    next.mean = read_mean(world, place, next.membership, own_island);
+  } catch (const Error& error) {
+    next.damage = error.what();  // the changes go once a newer anchor is stored
+  }
+  return next;
+}
+
 void Anchor::take_outer_step(const Membership& round, const MeanChange& mean,
                              const IslandsConfig& islands) {
   const auto lr = static_cast<float>(islands.outer_lr);

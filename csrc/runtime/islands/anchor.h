@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,13 @@ struct MeanChange {
   std::int64_t bytes_read = 0;  ///< of the other islands' changes, by all ranks
 };
 
+/// A round that is decided, with all that its outer step needs.
+struct DecidedRound {
+  Membership membership;
+  std::optional<MeanChange> mean;
+  std::string damage;  ///< why there is no mean
+};
+
 /// The weights that the islands share, with their outer momentum. Each rank keeps `Share::read` of
 /// the trained ones on the host. Their bits follow from the changes alone, under any layout and on
 /// any processor. Every member that takes no `World` is called by every rank of the engine's.
@@ -37,9 +45,9 @@ class Anchor {
   ChangeWriter change(Compression compression) const;
   /// The engine's.
   RouterBiases local_biases() const;
-  /// Any thread may call it, while the anchor stays as it is.
-  MeanChange read_mean(World& world, const MeetingPlace& place, const Membership& round,
-                       int own_island) const;
+  /// The round after this anchor's, once it is decided. Any thread may call it, while the anchor
+  /// stays as it is.
+  DecidedRound read_next_round(World& world, const MeetingPlace& place, int own_island) const;
   /// SGD with Nesterov's momentum.
   void take_outer_step(const Membership& round, const MeanChange& mean,
                        const IslandsConfig& islands);
@@ -55,6 +63,8 @@ class Anchor {
   std::vector<Holding> trained(Share share) const;
   /// Of any box within this rank's.
   std::vector<float> cut(const BoxValues& values, const Piece& piece) const;
+  MeanChange read_mean(World& world, const MeetingPlace& place, const Membership& round,
+                       int own_island) const;
 
   Engine& engine_;
   std::vector<Holding> boxes_;

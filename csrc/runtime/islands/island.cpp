@@ -5,7 +5,6 @@
 #include <random>
 
 #include "comm/alone.h"
-#include "comm/exchange.h"
 #include "comm/trees.h"
 #include "core/arithmetic.h"
 #include "core/notice.h"
@@ -14,7 +13,6 @@
 #include "runtime/execution/routers.h"
 #include "runtime/supervision/signals.h"
 #include "storage/file.h"
-#include "storage/json.h"
 
 namespace sennit {
 namespace {
@@ -34,18 +32,6 @@ std::string make_scratch(World& world, const std::string& job_dir) {
   });
 }
 
-json::JsonValue as_json(const Contribution& contribution) {
-  json::JsonValue value{{"tokens", contribution.tokens}};
-  if (contribution.joined_at) value["joined_at"] = *contribution.joined_at;
-  return value;
-}
-
-Contribution as_contribution(int island, const json::JsonValue& value) {
-  Contribution contribution{island, json::count(value, "tokens")};
-  if (value.contains("joined_at")) contribution.joined_at = json::count(value, "joined_at");
-  return contribution;
-}
-
 }  // namespace
 
 Island::Island(Engine& engine, const Config& config, Terms terms, RunRecord& record,
@@ -62,60 +48,50 @@ Island::Island(Engine& engine, const Config& config, Terms terms, RunRecord& rec
       pass_to_(std::move(pass_to)),
       shared_(engine, config, std::move(terms), record, scratch_),
       channel_(world_.open_channel()),
-      current_{index_} {
-  if (config_.replay && !replayed(1)) {
-    refuse("islands.replay: {} has no rounds; name the run.dir of islands", *config_.replay);
+      state_{.current = {index_}} {
+  if (config_.replay) read_log(*config_.replay);
+  if (const auto saved = record_.attachments.extract(kStateFile)) {
+    state_ = decode_island_state(saved.mapped(), index_);
   }
-  restore_state();
   const Anchor& anchor = shared_.anchor();
-  if (taken_up_ > anchor.round()) {
+  if (state_.taken_up > anchor.round()) {
     refuse("{} has come through round {}, which {} lacks; restore that, or choose a new run.dir",
-           config.job_dir(), taken_up_, config.run.dir);
+           config.job_dir(), state_.taken_up, config.run.dir);
   }
-  const bool can_go_on =
-      anchor.round() == taken_up_ || (published_ && anchor.round() == taken_up_ + 1);
+  const bool can_go_on = anchor.round() == state_.taken_up ||
+                         (state_.published && anchor.round() == state_.taken_up + 1);
   if (!can_go_on) {
     join();
     join_as_logged();
-  } else if (anchor.round() == taken_up_) {
+  } else if (anchor.round() == state_.taken_up) {
     fit_to_length();
+  }
+}
+
+void Island::read_log(const std::string& run_dir) {
+  const MeetingPlace place(run_dir);
+  const std::int64_t rounds = newest_round(world_, place);
+  if (rounds == 0) refuse("islands.replay: {} has no rounds; name the run.dir of islands", run_dir);
+  for (std::int64_t number = 1; number <= rounds; ++number) {
+    log_.push_back(read_round(world_, place, number));
   }
 }
 
 /// Changes to different steps would never meet, so all islands follow the run's present length.
 void Island::fit_to_length() {
-  const std::int64_t reached = published_ ? published_at_ : record_.step;
+  const std::int64_t reached = state_.published ? state_.published_at : record_.step;
   if (reached > end_of_round()) {
     refuse("island {} is at step {}, past the run's last; raise train.steps", index_, reached);
   }
-  if (!published_ || reached == end_of_round()) return;
-  current_ = *published_;
-  published_.reset();
-  record_state();
-}
-
-void Island::restore_state() {
-  const auto found = record_.attachments.find(kStateFile);
-  if (found == record_.attachments.end()) return;
-  const json::JsonValue state = json::parse(found->second);
-  taken_up_ = json::count(state, "taken_up");
-  current_ = as_contribution(index_, state.at("current"));
-  if (!state.contains("published")) return;
-  published_ = as_contribution(index_, state.at("published"));
-  published_at_ = json::count(state, "published_at");
-}
-
-void Island::record_state() {
-  json::JsonValue state{{"taken_up", taken_up_}, {"current", as_json(current_)}};
-  if (published_)
-    state.update({{"published", as_json(*published_)}, {"published_at", published_at_}});
-  record_.attachments[kStateFile] = state.dump();
+  if (!state_.published || reached == end_of_round()) return;
+  state_.current = *state_.published;
+  state_.published.reset();
 }
 
 std::string Island::describe() const {
   std::string text =
       fmt::format("{} of {}, which meet every {} steps", index_, config_.count, config_.every);
-  if (current_.joined_at > 0 && current_.joined_at == record_.step) {
+  if (state_.current.joined_at > 0 && state_.current.joined_at == record_.step) {
     text += fmt::format("; it joins after round {}, at step {}, with a new optimizer state",
                         shared_.anchor().round(), record_.step);
   }
@@ -129,44 +105,34 @@ std::int64_t Island::end_of_round() const {
 
 std::int64_t Island::due_step() const {
   // In a replay, steps beside the exchange would be of no use to an island that is to join again.
-  if (const std::optional<Membership> next = replayed(taken_up_ + 2)) {
+  if (const Membership* next = replayed(state_.taken_up + 2)) {
     const Contribution* own = next->find(index_);
-    if (own == nullptr || own->joined_at) return published_at_;
+    if (own == nullptr || own->joined_at) return state_.published_at;
   }
-  return std::min(published_at_ + config_.delay, std::max(last_step_, published_at_));
+  return std::min(state_.published_at + config_.delay, std::max(last_step_, state_.published_at));
 }
 
-std::optional<Membership> Island::replayed(std::int64_t number) const {
-  if (!config_.replay) return std::nullopt;
-  const MeetingPlace log(*config_.replay);
-  const bool is_logged = unpack_value<bool>(
-      on_first_rank(world_, [&] { return pack_value(log.newest_round() >= number); }));
-  return is_logged ? std::optional(shared_.read_round(log, number)) : std::nullopt;
+const Membership* Island::replayed(std::int64_t number) const {
+  return number <= std::ssize(log_) ? &log_[number - 1] : nullptr;
 }
 
 bool Island::sits_out() const {
-  if (published_ || record_.step >= last_step_) return false;
-  const std::optional<Membership> round = replayed(taken_up_ + 1);
-  return round && round->find(index_) == nullptr && round->step <= stop_at_;
-}
-
-void Island::end_step(std::int64_t counted_tokens) {
-  current_.tokens += counted_tokens;
-  record_state();
+  if (state_.published || record_.step >= last_step_) return false;
+  const Membership* round = replayed(state_.taken_up + 1);
+  return round != nullptr && round->find(index_) == nullptr && round->step <= stop_at_;
 }
 
 Island::Progress Island::settle(bool patient) {
   for (;;) {
-    if (!published_ && record_.step >= end_of_round()) {
-      open_meeting(current_, record_.step, true);
-      published_ = std::exchange(current_, {index_});
-      published_at_ = record_.step;
-      record_state();
+    if (!state_.published && record_.step >= end_of_round()) {
+      open_meeting(state_.current, record_.step, true);
+      state_.published = std::exchange(state_.current, {index_});
+      state_.published_at = record_.step;
     }
     const bool is_idle = sits_out();
-    if (!published_ && !is_idle) return Progress::settled;
-    if (!meeting_ && shared_.anchor().round() == taken_up_) {
-      open_meeting(published_.value_or(current_), end_of_round(), false);
+    if (!state_.published && !is_idle) return Progress::settled;
+    if (!meeting_ && shared_.anchor().round() == state_.taken_up) {
+      open_meeting(state_.published.value_or(state_.current), end_of_round(), false);
     }
     if (!is_idle && record_.step < due_step()) return Progress::settled;
     if (const Progress progress = await_meeting(patient); progress != Progress::settled) {
@@ -181,11 +147,11 @@ void Island::open_meeting(const Contribution& own, std::int64_t step, bool with_
   Meeting::Agenda agenda{shared_.next_round(step), {config_.least_members(), config_.wait}};
   agenda.round.members = {own};
   agenda.scratch = scratch_;
-  const std::optional<Membership> logged = replayed(agenda.round.number);
-  for (const Contribution& member : logged.value_or(shared_.last_round()).members) {
+  const Membership* logged = replayed(agenda.round.number);
+  for (const Contribution& member : (logged != nullptr ? *logged : shared_.last_round()).members) {
     agenda.quorum.expected.insert(member.island);
   }
-  if (logged) {
+  if (logged != nullptr) {
     const Contribution* wanted = logged->find(index_);
     if (logged->step != step || (with_change && wanted != nullptr && *wanted != own)) {
       refuse(
@@ -233,11 +199,12 @@ Island::Progress Island::await_meeting(bool patient) {
   if (progress == Progress::settled) {
     const Meeting::Minutes minutes = meeting_->take_minutes();
     meeting_.reset();
-    pending_.bytes = minutes.bytes_written + (minutes.mean ? minutes.mean->bytes_read : 0);
-    shared_.advance(minutes.round, minutes.mean, minutes.damage);
+    const std::optional<MeanChange>& mean = minutes.round.mean;
+    pending_.bytes = minutes.bytes_written + (mean ? mean->bytes_read : 0);
+    shared_.advance(minutes.round);
   } else if (progress == Progress::lacks_quorum && world_.rank() == 0) {
     notify("island {} waits at step {}, until islands.min_count, {}, have finished round {}",
-           index_, record_.step, config_.least_members(), taken_up_ + 1);
+           index_, record_.step, config_.least_members(), state_.taken_up + 1);
   }
   pending_.idle_seconds += to_seconds(Clock::now() - began);
   return *progress;
@@ -248,7 +215,8 @@ void Island::take_up_anchor() {
   const Membership& round = shared_.last_round();
   const Contribution* own = round.find(index_);
   // An earlier job of this island may have published another change than this one's state fits.
-  const bool was_member = round.number == taken_up_ + 1 && own != nullptr && published_ == *own;
+  const bool was_member =
+      round.number == state_.taken_up + 1 && own != nullptr && state_.published == *own;
   if (was_member) {
     shared_.anchor().hand_over(record_.step > round.step ? kKeptAfterDelay : 0);
     begin_round();
@@ -258,7 +226,7 @@ void Island::take_up_anchor() {
       notify(
           "warning: island {} was left out of round {}, and joins again; if it is only slower "
           "than the others, raise islands.wait",
-          index_, taken_up_ + 1);
+          index_, state_.taken_up + 1);
     }
     shared_.catch_up();
     join();
@@ -267,7 +235,7 @@ void Island::take_up_anchor() {
   // An island that has just started does not, as the others are well into their round by then.
   together(world_, [&] {
     if (world_.rank() == 0 && record_.step < last_step_)
-      shared_.place().announce(taken_up_ + 1, index_);
+      shared_.place().announce(state_.taken_up + 1, index_);
   });
 
   result_ = std::exchange(pending_, {});
@@ -293,33 +261,32 @@ void Island::join() {
     start_average(engine_);
   });
   record_.updates = record_.skipped_in_a_row = 0;
-  current_ = {index_, 0, record_.step};
+  state_.current = {index_, 0, record_.step};
   begin_round();
 }
 
 void Island::join_as_logged() {
-  const std::optional<Membership> logged = replayed(taken_up_ + 1);
-  const Contribution* own = logged ? logged->find(index_) : nullptr;
+  const Membership* logged = replayed(state_.taken_up + 1);
+  const Contribution* own = logged != nullptr ? logged->find(index_) : nullptr;
   if (own == nullptr || !own->joined_at) return;
   pass_to_(*own->joined_at);
   join();
 }
 
 void Island::begin_round() {
-  taken_up_ = shared_.anchor().round();
-  published_.reset();
+  state_.taken_up = shared_.anchor().round();
+  state_.published.reset();
   save_routers(engine_, record_.routers);
-  record_state();
   has_changed_ = true;
 }
 
 void Island::keep_up() {
-  if (config_.replay || published_) return;
+  if (config_.replay || state_.published) return;
   std::int64_t is_behind = 0;
   if (world_.rank() == 0 &&
       to_seconds(Clock::now() - looked_at_) >= polling_interval(config_.wait)) {
     looked_at_ = Clock::now();
-    BestEffort()([&] { is_behind = shared_.place().newest_round() > taken_up_ ? 1 : 0; });
+    BestEffort()([&] { is_behind = shared_.place().newest_round() > state_.taken_up ? 1 : 0; });
   }
   world_.sum({&is_behind, 1});
   if (is_behind > 0) take_up_anchor();

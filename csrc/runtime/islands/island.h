@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "runtime/islands/meeting.h"
 #include "runtime/islands/shared_run.h"
@@ -25,17 +26,19 @@ class Island {
   /// The attachment in which its checkpoints keep its own state.
   static constexpr const char* kStateFile = "island.json";
 
-  /// `record` is the run's, restored or new. It outlives the island, which keeps its own state
-  /// there. `pass_to(step)` has the run go on after that later step.
+  /// `record` is the run's, restored or new. It outlives the island, which takes `kStateFile` out
+  /// of it. `pass_to(step)` has the run go on after that later step.
   Island(Engine& engine, const Config& config, Terms terms, RunRecord& record,
          std::int64_t last_step, const std::string& job_dir,
          std::function<void(std::int64_t)> pass_to);
 
   /// For the start-up summary.
   std::string describe() const;
+  /// What `kStateFile` has to hold in a checkpoint that begins now.
+  std::string state() const { return encode_island_state(state_); }
 
   /// After each step, with the tokens that counted in it.
-  void end_step(std::int64_t counted_tokens);
+  void end_step(std::int64_t counted_tokens) { state_.current.tokens += counted_tokens; }
 
   enum class Progress : std::uint8_t { settled, lacks_quorum, asked_to_stop };
   /// Does what is due before the next step, which may be to wait. Unless it is `patient`, it gives
@@ -57,13 +60,13 @@ class Island {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void restore_state();
-  void record_state();
+  void read_log(const std::string& run_dir);
   void fit_to_length();
   std::int64_t end_of_round() const;
   /// The step after which the round that has been published is taken up.
   std::int64_t due_step() const;
-  std::optional<Membership> replayed(std::int64_t number) const;
+  /// Null unless this is a replay, and its log has that round.
+  const Membership* replayed(std::int64_t number) const;
   bool sits_out() const;
   void open_meeting(const Contribution& own, std::int64_t step, bool with_change);
   Progress await_meeting(bool patient);
@@ -82,13 +85,9 @@ class Island {
   const std::function<void(std::int64_t)> pass_to_;
   SharedRun shared_;
   std::unique_ptr<World> channel_;
+  std::vector<Membership> log_;  ///< of the run that `islands.replay` names, from round 1
 
-  // What a checkpoint keeps.
-  std::int64_t taken_up_ = -1;             ///< the round whose anchor the weights have taken up
-  Contribution current_;                   ///< to the round in training
-  std::optional<Contribution> published_;  ///< to the round before, until that is taken up
-  std::int64_t published_at_ = 0;
-
+  IslandState state_;
   bool has_changed_ = false;
   std::optional<RoundResult> result_;
   RoundResult pending_;

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "checkpoint/verified_read.h"
-#include "comm/trees.h"
 #include "core/progress.h"
 #include "core/seconds.h"
 
@@ -38,15 +37,7 @@ Meeting::Minutes Meeting::attend() {
     published_.set_exception(std::current_exception());
     throw;
   }
-  if (!await_decision()) return minutes;
-  const std::int64_t number = agenda_.round.number;
-  minutes.round = decode_round(on_first_rank(channel_, [&] { return place_.read_round(number); }),
-                               place_.round_path(number));
-  try {
-    minutes.mean = anchor_.read_mean(channel_, place_, minutes.round, island_);
-  } catch (const Error& error) {
-    minutes.damage = error.what();  // the changes go once a newer anchor is stored
-  }
+  if (await_decision()) minutes.round = anchor_.read_next_round(channel_, place_, island_);
   return minutes;
 }
 

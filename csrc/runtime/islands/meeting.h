@@ -33,9 +33,7 @@ class Meeting {
     std::string scratch;
   };
   struct Minutes {
-    Membership round;
-    std::optional<MeanChange> mean;
-    std::string damage;  ///< why there is no mean
+    DecidedRound round;
     std::int64_t bytes_written = 0;
   };
 

@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <charconv>
-#include <limits>
 #include <string_view>
 
 #include "checkpoint/steps.h"
 #include "checkpoint/verified_read.h"
+#include "comm/exchange.h"
+#include "comm/trees.h"
 #include "storage/file.h"
-#include "storage/json.h"
 
 namespace sennit {
 namespace {
 
-constexpr std::int64_t kRoundVersion = 1;
 constexpr std::string_view kIsland = "island-", kAnnounced = ".announced", kJson = ".json";
 
 std::string name_of_change(const Membership& round, int island) {
@@ -38,59 +37,7 @@ void place_unless_taken(const std::string& path, const Place& place) {
   sync_directory(parent);
 }
 
-Membership parse_round(const json::JsonValue& root) {
-  Membership round{json::count(root, "round"), json::count(root, "step")};
-  const std::string& digits = json::text(root, "anchor");
-  const char* end = digits.data() + digits.size();
-  if (std::from_chars(digits.data(), end, round.anchor, 16).ptr != end) {
-    refuse("its anchor is not a checksum");
-  }
-  for (const json::JsonValue& member : json::array(root, "members")) {
-    const std::int64_t island = json::count(member, "island");
-    const int before = round.members.empty() ? -1 : round.members.back().island;
-    if (island <= before || island > std::numeric_limits<int>::max()) {
-      refuse("its members are out of order");
-    }
-    round.members.push_back({static_cast<int>(island), json::count(member, "tokens")});
-    if (member.contains("joined_at")) {
-      round.members.back().joined_at = json::count(member, "joined_at");
-    }
-  }
-  if (round.members.empty()) refuse("it has no members");
-  return round;
-}
-
 }  // namespace
-
-const Contribution* Membership::find(int island) const {
-  const auto found = std::ranges::find(members, island, &Contribution::island);
-  return found == members.end() ? nullptr : &*found;
-}
-
-std::string encode_round(const Membership& round) {
-  nlohmann::ordered_json root = {{"format", "sennit-round"},
-                                 {"version", kRoundVersion},
-                                 {"round", round.number},
-                                 {"step", round.step},
-                                 {"anchor", fmt::format("{:016x}", round.anchor)}};
-  for (const auto& [island, tokens, joined_at] : round.members) {
-    root["members"].push_back({{"island", island}, {"tokens", tokens}});
-    if (joined_at) root["members"].back()["joined_at"] = *joined_at;
-  }
-  return root.dump() + '\n';
-}
-
-Membership decode_round(const std::string& text, const std::string& path) {
-  std::int64_t version = 0;
-  try {
-    const json::JsonValue root = json::parse(text);
-    version = json::count(root, "version");
-    if (version <= kRoundVersion) return parse_round(root);
-  } catch (const Refusal& refusal) {
-    damaged(path, refusal.what());
-  }
-  refuse("{} is of version {}, and this Sennit reads {}; upgrade it", path, version, kRoundVersion);
-}
 
 std::int64_t MeetingPlace::newest_round() const {
   std::int64_t newest = 0;
@@ -104,10 +51,6 @@ std::int64_t MeetingPlace::newest_round() const {
 
 std::string MeetingPlace::round_path(std::int64_t number) const {
   return fmt::format("{}/rounds/{:08}{}", directory_, number, kJson);
-}
-
-std::string MeetingPlace::read_round(std::int64_t number) const {
-  return read_stored(open_stored(round_path(number)));
 }
 
 void MeetingPlace::decide(const Membership& round, const std::string& scratch) const {
@@ -182,6 +125,16 @@ void MeetingPlace::publish_anchor(const std::string& draft, std::int64_t step) c
     if (newest_anchor_step().value_or(-1) < step) throw;  // or it is old, and has gone again
   }
   remove_path(draft);
+}
+
+std::int64_t newest_round(World& world, const MeetingPlace& place) {
+  return unpack_value<std::int64_t>(
+      on_first_rank(world, [&] { return pack_value(place.newest_round()); }));
+}
+
+Membership read_round(World& world, const MeetingPlace& place, std::int64_t number) {
+  const std::string path = place.round_path(number);
+  return decode_round(on_first_rank(world, [&] { return read_stored(open_stored(path)); }), path);
 }
 
 }  // namespace sennit

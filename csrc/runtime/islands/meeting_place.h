@@ -5,35 +5,15 @@
 #include <set>
 #include <string>
 #include <utility>
-#include <vector>
+
+#include "runtime/islands/membership.h"
 
 // The directory in which islands meet; docs/checkpoint-format.md has its files. All that appears
 // there is made elsewhere, and is then linked or renamed into place, which only one island can win.
 // So an island may die or freeze at any point.
 namespace sennit {
 
-/// An island's part in a round.
-struct Contribution {
-  int island = 0;
-  std::int64_t tokens = 0;  ///< that counted in its loss
-  /// The step after which it took the anchor whole and began its optimizer afresh, if it did.
-  std::optional<std::int64_t> joined_at;
-
-  friend bool operator==(const Contribution&, const Contribution&) = default;
-};
-
-struct Membership {
-  std::int64_t number = 0;
-  std::int64_t step = 0;              ///< its last
-  std::uint64_t anchor = 0;           ///< the checksum of the one that it began from
-  std::vector<Contribution> members;  ///< in the order of their indices
-
-  const Contribution* find(int island) const;
-};
-
-std::string encode_round(const Membership& round);
-/// Throws Damage, or a plain Refusal for a newer format. Either names `path`.
-Membership decode_round(const std::string& text, const std::string& path);
+class World;
 
 /// One rank of an island alone calls what looks into the directory, or changes it.
 class MeetingPlace {
@@ -45,7 +25,6 @@ class MeetingPlace {
   /// The number of the last round that is decided, or 0.
   std::int64_t newest_round() const;
   std::string round_path(std::int64_t number) const;
-  std::string read_round(std::int64_t number) const;
   /// Unless another island has decided it. The file is drafted in `scratch`.
   void decide(const Membership& round, const std::string& scratch) const;
 
@@ -71,5 +50,9 @@ class MeetingPlace {
 
   std::string directory_;
 };
+
+/// Called by every rank of an island, and each gets what rank 0 finds.
+std::int64_t newest_round(World& world, const MeetingPlace& place);
+Membership read_round(World& world, const MeetingPlace& place, std::int64_t number);
 
 }  // namespace sennit

@@ -47,16 +47,6 @@ SharedRun::SharedRun(Engine& engine, const Config& config, Terms terms, const Ru
   catch_up();
 }
 
-std::int64_t SharedRun::newest_round() const {
-  return unpack_value<std::int64_t>(
-      on_first_rank(world_, [&] { return pack_value(place_.newest_round()); }));
-}
-
-Membership SharedRun::read_round(const MeetingPlace& place, std::int64_t number) const {
-  return decode_round(on_first_rank(world_, [&] { return place.read_round(number); }),
-                      place.round_path(number));
-}
-
 std::optional<std::int64_t> SharedRun::newest_stored_step() const {
   const auto step = unpack_value<std::int64_t>(
       on_first_rank(world_, [&] { return pack_value(place_.newest_anchor_step().value_or(-1)); }));
@@ -92,14 +82,14 @@ bool SharedRun::load(std::int64_t after) {
       continue;
     }
     checksum_ = anchor_.checksum();
-    if (anchor_.round() > 0) last_round_ = read_round(place_, anchor_.round());
+    if (anchor_.round() > 0) last_round_ = read_round(world_, place_, anchor_.round());
     return true;
   }
   return false;
 }
 
-void SharedRun::advance(const Membership& round, const std::optional<MeanChange>& mean,
-                        const std::string& damage) {
+void SharedRun::advance(const DecidedRound& next) {
+  const auto& [round, mean, damage] = next;
   if (round.anchor != checksum_) {
     fail("{} began from the anchor {:016x}, but this island has {:016x}; start it again",
          place_.round_path(round.number), round.anchor, checksum_);
@@ -115,17 +105,9 @@ void SharedRun::advance(const Membership& round, const std::optional<MeanChange>
 }
 
 void SharedRun::catch_up() {
-  while (newest_round() > anchor_.round()) {
-    if (newest_round() > anchor_.round() + 1 && load(anchor_.step())) continue;
-    const Membership round = read_round(place_, anchor_.round() + 1);
-    std::optional<MeanChange> mean;
-    std::string damage;
-    try {
-      mean = anchor_.read_mean(world_, place_, round, -1);
-    } catch (const Error& error) {
-      damage = error.what();
-    }
-    advance(round, mean, damage);
+  while (newest_round(world_, place_) > anchor_.round()) {
+    if (newest_round(world_, place_) > anchor_.round() + 1 && load(anchor_.step())) continue;
+    advance(anchor_.read_next_round(world_, place_, -1));
   }
 }
 

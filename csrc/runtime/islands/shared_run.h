@@ -24,13 +24,9 @@ class SharedRun {
   /// The round after it, if that ends at `step`, without its members.
   Membership next_round(std::int64_t step) const { return {anchor_.round() + 1, step, checksum_}; }
 
-  std::int64_t newest_round() const;
-  Membership read_round(const MeetingPlace& place, std::int64_t number) const;
-
-  /// Takes the next round's outer step. If its changes could not be read, for that `damage`, a
-  /// stored anchor has to stand in, which may be a later one.
-  void advance(const Membership& round, const std::optional<MeanChange>& mean,
-               const std::string& damage);
+  /// Takes the next round's outer step. If its changes could not be read, a stored anchor has to
+  /// stand in, which may be a later one.
+  void advance(const DecidedRound& next);
   /// Through all rounds that are decided.
   void catch_up();
 

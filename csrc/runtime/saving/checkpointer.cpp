@@ -143,6 +143,10 @@ Checkpointer::Restored Checkpointer::branch(const Restoration& wanted, Start sta
   return restored;
 }
 
+void Checkpointer::attach(const std::string& name, std::function<std::string()> contents) {
+  attachments_[name] = std::move(contents);
+}
+
 void Checkpointer::start(std::int64_t step, std::function<void()> prepare) {
   prepare_ = std::move(prepare);
   if (config_.every.is_set()) open_saver(step);
@@ -216,7 +220,9 @@ std::vector<Level> Checkpointer::due_levels(std::int64_t step) {
 void Checkpointer::begin(const RunRecord& record, std::span<const Level> levels) {
   engine_.await_snapshot();
   wait(levels);
-  engine_.snapshot(saver_->begin(record, levels, prepare_));
+  RunRecord saved = record;
+  for (const auto& [name, contents] : attachments_) saved.attachments[name] = contents();
+  engine_.snapshot(saver_->begin(std::move(saved), levels, prepare_));
   for (const Level level : levels) begun_at_[static_cast<int>(level)] = Clock::now();
   if (levels.back() == Level::shared) begun_step_ = record.step;
 }

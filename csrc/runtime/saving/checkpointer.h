@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -35,6 +36,8 @@ class Checkpointer {
   /// Loads the run's newest checkpoint, or else `checkpoint.load`.
   Restored restore(const Restoration& wanted, const AddToSummary& note);
 
+  /// Each later save has an attachment of this name, with what `contents` gives as the save begins.
+  void attach(const std::string& name, std::function<std::string()> contents);
   /// Before the first step. `prepare` runs on another thread, ahead of each commit.
   void start(std::int64_t step, std::function<void()> prepare);
   /// Begins the saves that are due. If an earlier one has failed, it throws, or for a cause that
@@ -77,6 +80,7 @@ class Checkpointer {
   Places places_;
   Nodes nodes_;
   std::function<void()> prepare_ = [] {};
+  std::map<std::string, std::function<std::string()>> attachments_;
   std::optional<Saver> saver_;
 
   std::array<Clock::time_point, kLevels.size()> begun_at_;

@@ -15,6 +15,7 @@ void Trainer::join_islands(bool is_resumed) {
   }
   Island& island = island_.emplace(engine_, config_, terms_of(config_, engine_, sources), record_,
                                    steps_, run_dir_, [this](std::int64_t step) { pass_to(step); });
+  checkpointer_.attach(Island::kStateFile, [this] { return island_->state(); });
   note("island", island.describe());
   await_islands(island.settle(false));
 }
