@@ -81,6 +81,9 @@ class Trainer {
  private:
   using Clock = std::chrono::steady_clock;
 
+  /// The attachment in which checkpoints keep `callers_state`.
+  static constexpr const char* kCallersState = "state.json";
+
   void open_data(const Tokenized& tokenized);
   void describe_data();
   /// Returns whether the run goes on from a checkpoint's step.
