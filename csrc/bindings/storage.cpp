@@ -12,10 +12,9 @@
 #include "bindings/bindings.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/inventory.h"
-#include "core/arithmetic.h"
 #include "core/text.h"
 #include "runtime/saving/restore.h"
-#include "storage/checksum.h"
+#include "storage/chunks.h"
 #include "storage/file.h"
 #include "storage/safetensors.h"
 
@@ -124,17 +123,7 @@ void bind_checkpoint(py::module_& module) {
           "name"_a, "rows"_a, "cols"_a, "averaged"_a = false);
 }
 
-std::uint64_t checksum_of_file(const std::string& path) {
-  const File file = File::open(path);
-  RunningChecksum running;
-  std::vector<std::byte> buffer(kMiB);
-  for (std::int64_t offset = 0, size = file.size(); offset < size; offset += kMiB) {
-    const std::span<std::byte> part = std::span(buffer).first(std::min(kMiB, size - offset));
-    file.read(offset, part);
-    running.add(part);
-  }
-  return running.take();
-}
+std::uint64_t checksum_of_file(const std::string& path) { return checksum_of(File::open(path)); }
 
 void bind_inventory(py::module_& module) {
   py::class_<StepReport>(module, "StepReport")

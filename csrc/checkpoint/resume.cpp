@@ -70,7 +70,7 @@ std::optional<Resumption> resume_checkpoint(World& world, const Places& places, 
     }
     if (damage.empty()) return Resumption{stored.level, place};
     together(world, [&] {
-      reader.warn(fmt::format("passing over the checkpoint of step {}: {}", step, damage));
+      reader.warn(fmt::format("skipping the checkpoint of step {}: {}", step, damage));
     });
     faults += fmt::format("\n  {}", damage);
   }

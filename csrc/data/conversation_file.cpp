@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "data/paging.h"
+#include "storage/chunks.h"
 
 namespace sennit {
 namespace {
@@ -14,16 +15,6 @@ constexpr std::int64_t kAlignment = 8;
 /// How many of the latest samples still take conversations. A resumed run relies on meeting the
 /// same samples, so the packing cannot change.
 constexpr std::int64_t kOpenSamples = 128;
-
-template <class Work>
-void for_each_chunk(const File& file, std::int64_t size, const Work& work) {
-  std::vector<std::byte> buffer(kMiB);
-  for (std::int64_t offset = 0; offset < size; offset += kMiB) {
-    const std::span<std::byte> chunk = std::span(buffer).first(std::min(kMiB, size - offset));
-    file.read(offset, chunk);
-    work(chunk);
-  }
-}
 
 }  // namespace
 
@@ -75,7 +66,7 @@ void ConversationWriter::Output::append(Bytes bytes) {
 }
 
 void ConversationWriter::Output::append(const Output& other) {
-  for_each_chunk(other.file, other.size, [&](Bytes chunk) { append(chunk); });
+  for_each_chunk(other.file, [&](Bytes chunk) { append(chunk); });
 }
 
 void ConversationWriter::Output::align() {
@@ -84,9 +75,7 @@ void ConversationWriter::Output::align() {
 }
 
 std::uint64_t ConversationWriter::Output::checksum(std::uint64_t seed) const {
-  RunningChecksum running(seed);
-  for_each_chunk(file, size, [&](Bytes chunk) { running.add(chunk); });
-  return running.take();
+  return checksum_of(file, seed);
 }
 
 ConversationWriter::ConversationWriter(const std::string& path, const std::string& scratch,

@@ -1,6 +1,6 @@
 #include "runtime/execution/average.h"
 
-#include <algorithm>
+#include <vector>
 
 namespace sennit {
 namespace {

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "comm/alone.h"
-#include "core/arithmetic.h"
 #include "core/clipping.h"
 #include "core/progress.h"
 #include "program/verifier/verifier.h"

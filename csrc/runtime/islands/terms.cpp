@@ -42,8 +42,8 @@ void require_same_terms(const Terms& theirs, const Terms& ours, const std::strin
     differences += fmt::format("{} is {} there, and {} here; ", key, value, own->second);
   }
   if (differences.empty()) return;
-  refuse("the islands of {} train otherwise: {}restore the setting, or choose a new run.dir", where,
-         differences);
+  refuse("the islands of {} have other settings: {}restore the setting, or choose a new run.dir",
+         where, differences);
 }
 
 }  // namespace sennit

@@ -71,9 +71,10 @@ std::string describe_mesh(const Layout& layout) {
 
 std::string describe_experts(const Layout& layout) {
   const int ranks = layout.mesh.size(MeshAxis::expert);
-  std::string text =
-      ranks == 1 ? "all on each rank" : fmt::format("shared out over {} ranks", ranks);
-  if (ranks > 1) text += layout.experts_by_all_to_all ? ", by all-to-all" : ", by all-gather";
+  std::string text = ranks == 1 ? "all on each rank" : fmt::format("split over {} ranks", ranks);
+  if (ranks > 1) {
+    text += layout.experts_by_all_to_all ? ", all-to-all dispatch" : ", all-gather dispatch";
+  }
   if (layout.experts_by_all_to_all && layout.target.uses_nccl) {
     text += " (a thread of the host reads its counts, which NCCL needs there)";
   }

@@ -168,8 +168,8 @@ void Tracer::end(std::int64_t step, const std::string& about) {
       return notify("warning: step {} has no trace: {}", step, error.what());
     }
     if (std::ssize(kept) == world.size()) return;
-    fmt::print(stderr, "sennit: for its size, the trace of step {} has {} of the {} ranks\n", step,
-               kept.size(), world.size());
+    notify("for its size, the trace of step {} has {} of the {} ranks", step, kept.size(),
+           world.size());
   });
 }
 

@@ -1,12 +1,11 @@
 #include "runtime/supervision/slow_links.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <set>
 #include <string>
 
 #include "core/arithmetic.h"
+#include "core/notice.h"
 
 namespace sennit {
 namespace {
@@ -62,11 +61,11 @@ void SlowLinks::probe(std::int64_t step) {
   world_.sum(times_);
   if (world_.rank() != 0) return;
   for (const auto& [place, own, usual] : laggards_.find(times_)) {
-    fmt::print(stderr,
-               "sennit: warning: the link between hosts {} and {} is slow: {} MiB took {:.1f} ms "
-               "after step {}, where others took {:.1f} ms, and it has lagged since step {}\n",
-               world_.host(member(place)), world_.host(member(place + 1)), kProbeMiB, own.count(),
-               step, usual.count(), Laggards::first_step(step));
+    notify(
+        "warning: the link between hosts {} and {} is slow: {} MiB took {:.1f} ms "
+        "after step {}, where others took {:.1f} ms, and it has lagged since step {}",
+        world_.host(member(place)), world_.host(member(place + 1)), kProbeMiB, own.count(), step,
+        usual.count(), Laggards::first_step(step));
   }
 }
 

@@ -1,8 +1,8 @@
 #include "runtime/supervision/stragglers.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+
+#include "core/notice.h"
 
 namespace sennit {
 namespace {
@@ -23,11 +23,10 @@ void Stragglers::compare(World& world, std::int64_t step, std::chrono::nanosecon
   world.sum(times_);
   if (world.rank() != 0) return;
   for (const auto& [rank, own, usual] : laggards_.find(times_)) {
-    fmt::print(stderr,
-               "sennit: warning: rank {} (host {}) is slow: it computed for {:.0f} ms in step {}, "
-               "where its peers took {:.0f} ms, and has lagged since step {}\n",
-               rank, world.host(rank), own.count(), step, usual.count(),
-               Laggards::first_step(step));
+    notify(
+        "warning: rank {} (host {}) is slow: it computed for {:.0f} ms in step {}, "
+        "where its peers took {:.0f} ms, and has lagged since step {}",
+        rank, world.host(rank), own.count(), step, usual.count(), Laggards::first_step(step));
   }
 }
 

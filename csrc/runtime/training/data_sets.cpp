@@ -1,7 +1,6 @@
 #include "runtime/training/data_sets.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 

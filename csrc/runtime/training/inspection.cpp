@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "comm/alone.h"
 #include "runtime/execution/routers.h"
 
 namespace sennit {
