@@ -15,7 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
-from runs import config_of, prepare_text, print_header, print_row, sennit, write_random_tokens
+from runs import (
+    config_of,
+    median_and_range,
+    metrics_of,
+    prepare_text,
+    print_header,
+    print_row,
+    sennit,
+    write_random_tokens,
+)
 from workloads import Workload
 
 WITH_HOSTS = Path(__file__).parents[1] / "tests" / "with-hosts"
@@ -85,7 +94,7 @@ class Bench:
         command += [sys.executable, "-m", "sennit", "train", "run.yaml", f"run.dir={run}"]
         command += ["run.threads=1", *self.trial.layout, *overrides]
         subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
-        return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        return metrics_of(run)
 
     def seconds(self, overrides: list[str]) -> float:
         return statistics.median(line["step_seconds"] for line in self.train(*overrides)[2:])
@@ -130,7 +139,7 @@ def compare(bench: Bench, megabits: float, rounds: int) -> None:
     print_header("form", "step s", "speed", "of the wait, hidden", "the plan's error")
     for name, overrides in forms.items():
         ratios = [a / b for a, b in zip(limited[plain], limited[name], strict=True)]
-        speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        speed = median_and_range(ratios)
         hidden = f"{(steps[plain] - steps[name]) / waited:.0%}"
         error = f"{bench.planned(overrides, megabits) / steps[name] - 1:+.0%}"
         print_row(name, f"{steps[name]:.3f}", speed, hidden, error)

@@ -13,6 +13,7 @@ void bind_config(py::module_& module) {
   py::class_<Config>(module, "Config")
       .def("to_yaml", &to_yaml)
       .def("to_json", &to_json)
+      .def("island_quorum", [](const Config& config) { return config.islands.least_members(); })
       .def("job_dir", &Config::job_dir);
   module.def("load_config", &load_config, py::arg("path"), py::arg("overrides"));
   module.def("config_reference", &config_reference);

@@ -82,6 +82,7 @@ void bind_data(py::module_& module) {
   module.def("count_samples", [](const Config& config, std::int64_t done, std::int64_t last) {
     return count_samples(config.train, done, last);
   });
+  module.def("first_sample_of_island", &first_sample_of_island);
   module.def("continued_run", &continued_run);
 }
 

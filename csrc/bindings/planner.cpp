@@ -83,10 +83,12 @@ struct Planner {
 };
 
 void explain(const Config& config, const Model& traced, const std::string& table, bool on_gpus,
-             int ranks, int rank, const std::function<void(const std::string&)>& print) {
+             int ranks, int node_ranks, int rank,
+             const std::function<void(const std::string&)>& print) {
   const Model model = frozen(traced, config);
   check_trainable(model);
-  const Target target = on_gpus ? cuda_target(config.run) : cpu_target(config.run);
+  Target target = on_gpus ? cuda_target(config.run) : cpu_target(config.run);
+  target.node_ranks = node_ranks;
   const Layout layout = resolve_layout(model, config, ranks, target, table);
   check_size(model, layout);
   const Compiler compiler(model, layout, config.optimizer, Purpose::train, rank);

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <cstdio>
 #include <exception>
 
 #include "comm/world.h"
 #include "core/error.h"
+#include "core/notice.h"
 
 namespace sennit {
 
 /// For a failure of this rank alone, which the others cannot be told of.
 inline void end_job(World& world, const char* cause) {
   const int rank = world.rank();
-  fmt::print(stderr, "sennit: rank {} (host {}) failed: {}\n", rank, world.host(rank), cause);
+  notify("rank {} (host {}) failed: {}", rank, world.host(rank), cause);
   world.abort(1);
 }
 

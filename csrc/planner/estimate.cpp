@@ -79,7 +79,6 @@ Estimate::Estimate(const Job& job, const Cluster& cluster, const Layout& layout,
     : layout_(layout),
       rule_(&named_rule(job.config.optimizer)),
       has_experts_(job.model.has_experts()),
-      keeps_in_node_(job.config.parallel.keep_in_node),
       prices_(cluster, job.config.run, layout),
       slowdown_(costs.slowdown_) {
   const Schedule& schedule = layout.schedule;
@@ -163,6 +162,11 @@ TierBytes Estimate::bytes(const Residency& residency) const {
                                  (slot.role == Role::gradients && residency.zero >= 2);
         if (is_windowed && mesh.size(slot.sharded_over) > 1)
           add(Tier::device, window_share * whole);
+        if (is_windowed && slot.role == Role::weights && layout_.keeps_in_node &&
+            gathers_of(residency) > 1) {
+          const Levels levels = levels_along(mesh, slot.sharded_over, layout_.target.node_ranks);
+          if (levels.across > 1) add(Tier::device, whole / levels.within);
+        }
         // Offloaded gradients lie on the host or on NVMe, whichever has space, so neither counts
         // them.
         if (slot.role == Role::gradients && slot.tier != Tier::device) continue;
@@ -234,7 +238,8 @@ Estimate::Costs Estimate::costs_of(const Residency& residency, MeshView view) co
   };
   const int gathers = gathers_of(residency);
   const double weights_crossing =
-      residency.zero < 3 ? 1 : share_sent(layout_.target.dtype) / (keeps_in_node_ ? gathers : 1);
+      residency.zero < 3 ? 1
+                         : share_sent(layout_.target.dtype) / (layout_.keeps_in_node ? gathers : 1);
   const int visits = visits_of(residency);
   const int reductions = residency.zero >= 2 ? visits : 1;
   const Workload update{.kernel = std::string(rule_->kernel.name), .bytes = updated * shard};

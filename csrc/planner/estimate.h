@@ -75,7 +75,7 @@ class Estimate {
 
   const Layout& layout_;
   const UpdateRule* rule_;  ///< of the parameters that learn
-  bool has_experts_, keeps_in_node_;
+  bool has_experts_;
   Prices prices_;
   double slowdown_;
   double pipeline_seconds_ = 0;

@@ -86,7 +86,9 @@ Groups group_parameters(const Model& model, const std::vector<const UpdateRule*>
   for (ParameterGroup& group : groups.all) {
     // In two levels, the replicas divide each shard among them too.
     const Levels replicas = layout.levels(group.replicated_over);
-    const int parts = replicas.across > 1 ? replicas.within * replicas.across : 1;
+    const bool divides =
+        replicas.across > 1 && (replicas.within > 1 || layout.compression != Compression::none);
+    const int parts = divides ? replicas.within * replicas.across : 1;
     group.size = round_up(group.size, kGrain * layout.mesh.size(group.sharded_over) * parts);
   }
   return groups;

@@ -76,13 +76,13 @@ void resolve_overlap(const ParallelConfig& parallel, Layout& layout) {
 /// A ring of NCCL's leaves each node only once, so two levels alone would save it little.
 void resolve_levels(const ParallelConfig& parallel, Layout& layout) {
   const bool compresses = parallel.compress != Compression::none;
-  const bool are_needed = compresses || parallel.keep_in_node;
+  const bool are_needed = compresses || (parallel.keep_in_node && layout.shards_weights);
   if (are_needed && !parallel.two_level.value_or(true)) {
     refuse("parallel.{} needs two levels, but parallel.two_level is false; remove one of the two",
            compresses ? "compress" : "keep_in_node");
   }
   layout.has_two_levels = parallel.two_level.value_or(are_needed || !layout.target.uses_nccl);
-  layout.keeps_in_node = parallel.keep_in_node && layout.shards_weights;
+  layout.keeps_in_node = parallel.keep_in_node;
   layout.compression = parallel.compress;
 }
 

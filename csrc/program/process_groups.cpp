@@ -14,6 +14,8 @@ constexpr std::int64_t kCtaBytes = 48 * kMiB, kCommunicatorBytes = 32 * kMiB,
                        kProcessBytes = 256 * kMiB;
 /// An allowance for the connections to and from one peer of an all-to-all or an exchange.
 constexpr std::int64_t kPeerBytes = 24 * kMiB;
+/// Over NVLink, each CTA has a connection of its own to each peer of a shift.
+constexpr std::int64_t kPeerCtaBytes = 12 * kMiB;
 
 std::int64_t widening_bytes(const RoutineStep& collective) {
   const View& terms = collective.inputs[0].view;
@@ -45,6 +47,7 @@ void add_process_groups(const Compiler& compiler, const Program& program, Proces
       if (known == nullptr) known = &groups[channel_along(layout.mesh, program.rank, step.axis())];
       if (step.op->transfer == Transfer::all_to_all || step.op == &ops::shift)
         known->all_pairs = true;
+      if (step.op == &ops::shift) known->shifts = true;
       if (!layout.widened_sums.contains(step.axis())) continue;
       known->widening_bytes = std::max(known->widening_bytes, widening_bytes(step));
     }
@@ -56,7 +59,8 @@ std::int64_t nccl_bytes(const ProcessGroups& groups) {
   for (const auto& [channel, connection] : groups) {
     const std::int64_t members =
         connection.all_pairs ? std::ssize(channel.ranks) : std::ssize(connection.peers);
-    bytes += std::max<std::int64_t>(members - 1, 0) * kPeerBytes;
+    bytes += std::max<std::int64_t>(members - 1, 0) *
+             (connection.shifts ? channel.max_ctas * kPeerCtaBytes : kPeerBytes);
     bytes = checked_add(bytes + kCommunicatorBytes + channel.max_ctas * kCtaBytes,
                         connection.widening_bytes);
   }

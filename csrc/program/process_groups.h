@@ -14,6 +14,7 @@ struct Connection {
   std::int64_t widening_bytes = 0;
   bool all_pairs = false;    ///< for an all-to-all, or for shifts
   std::set<int> peers = {};  ///< of exchanges, as indices into the group, with the rank's own
+  bool shifts = false;       ///< the pieces of tensor collectives, which go by all of its CTAs
 
   friend bool operator==(const Connection&, const Connection&) = default;
 };

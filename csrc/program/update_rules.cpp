@@ -76,6 +76,8 @@ const UpdateRule& find_rule(std::string_view name, StateDtype state) {
       return rule;
     }
   }
+  if (state == StateDtype::bf16)
+    refuse("optimizer.state is bf16, but {} keeps its state only in fp32", name);
   fail("internal error: there is no update rule for optimizer.name={}", name);
 }
 

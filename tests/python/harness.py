@@ -125,14 +125,14 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def start(*words, ranks=1, node_ranks=None, env=None, **options):
+def start(*words, ranks=1, node=None, env=None, **options):
     """Starts Python with these arguments, under mpirun if there are several ranks.
 
-    With `node_ranks`, each so many ranks have a host name of their own, which takes root.
+    `node` is arithmetic, such as "/ 2", from a rank to the number of its host. It takes root.
     """
     command = [sys.executable, *words]
-    if node_ranks:
-        rename = f'hostname node$(({RANK} / {node_ranks})) && exec "$@"'
+    if node:
+        rename = f'hostname node$(({RANK} {node})) && exec "$@"'
         command = ["unshare", "--uts", "sh", "-c", rename, "sh", *command]
     if ranks > 1:
         launcher, _ = mpirun_command(ranks, [], "a test")

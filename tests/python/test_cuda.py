@@ -148,7 +148,7 @@ def test_overlap_and_two_levels_train_as_the_cpu_does(on_harness):
         kept | {"parallel.compress": "int8", "run.precision": "bf16"},
     ]
     cases = [(settings, order) for settings in configs for order in ORDERS]
-    outcomes = iter(train_on(4, cases, on_harness, node_ranks=2))
+    outcomes = iter(train_on(4, cases, on_harness, node="/ 2"))
     for settings in configs:
         group = [next(outcomes) for _ in ORDERS]
         assert "\nlinks " in group[0]["summary"]

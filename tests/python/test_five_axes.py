@@ -92,7 +92,6 @@ KINDS = {
     },
     "precision": {None: {}, "bf16": {"run.precision": "bf16"}},
     "validation": {None: {}, "validation": {"train.eval_every": 2, "train.eval_batches": 1}},
-    "overlap": {None: {}, "collectives in pieces": {"parallel.overlap": True}},
     "executor": {None: {}, "a shuffled order": {"debug.shuffle_order": 5}},
 }
 COMMON = {
@@ -197,6 +196,8 @@ LAYOUTS = [
     by_hand("dense", "ZeRO-2", "dropout", "full", context=3),
     by_hand("a bias", "an expert a rank", "selective", context=4, zero=3),
 ]
+for each in LAYOUTS[1::2]:
+    each.settings["parallel.overlap"] = True
 
 
 @cache

@@ -1,6 +1,7 @@
 """Overlapped collectives, and ZeRO++ among ranks that take each other for several nodes."""
 
 import contextlib
+import re
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from harness import curve, run_sennit, write_config, write_data
 from outcomes import assert_close, assert_matches, assert_same_run, observe
+from sennit.cli import main
 from test_fp8 import FP8
 from test_offload import MODES
 
@@ -60,7 +62,7 @@ def on_nodes(tmp_path_factory):
     cases |= {f"{name} in int8": case | INT8 for name, case in cases.items()}
     with contextlib.chdir(tmp_path_factory.mktemp("nodes")):
         write_data()
-        yield observe(8, cases, node_ranks=2)
+        yield observe(8, cases, node="/ 2")
 
 
 @cache
@@ -102,10 +104,10 @@ def test_where_weights_wait_changes_no_bit(name, suffix, on_nodes):
 def test_a_checkpoint_of_two_levels_resumes_exactly_and_on_other_nodes(workspace):
     write_config(KEPT, INT8, {"checkpoint.every": 3})
     words = ["train", "run.yaml"]
-    said = run_sennit(*words, "run.dir=unbroken", ranks=4, node_ranks=2).stdout
+    said = run_sennit(*words, "run.dir=unbroken", ranks=4, node="/ 2").stdout
     assert "two levels; weights are kept within nodes; int8 between nodes" in said
     for last in (3, 5):
-        run_sennit(*words, f"train.stop_at={last}", ranks=4, node_ranks=2)
+        run_sennit(*words, f"train.stop_at={last}", ranks=4, node="/ 2")
     assert curve() == curve("unbroken")[:5]
     assert "parallel.compress does nothing" in run_sennit(*words, ranks=2).stdout
     assert curve()[5]["loss"] == pytest.approx(curve("unbroken")[5]["loss"], rel=2e-3)
@@ -115,8 +117,22 @@ def test_a_checkpoint_of_two_levels_resumes_exactly_and_on_other_nodes(workspace
 def test_replicas_in_two_levels_share_out_a_checkpoint_and_read_it_back(workspace):
     write_config({"parallel.zero": 0, "checkpoint.every": 3})
     for last in ("run.dir=unbroken", "train.stop_at=3", "train.stop_at=6"):
-        run_sennit("train", "run.yaml", last, ranks=4, node_ranks=2)
+        run_sennit("train", "run.yaml", last, ranks=4, node="/ 2")
     assert curve() == curve("unbroken")
+
+
+@pytest.mark.nodes
+def test_ranks_that_are_dealt_round_the_nodes_are_warned_of(workspace):
+    write_config({"train.steps": 1, "parallel.keep_in_node": True})
+    job = run_sennit("train", "run.yaml", ranks=4, node="% 2")
+    said = " ".join(job.stdout.split())
+    assert "take each 1 consecutive ranks for a node" in said
+    assert "keep_in_node does nothing" in said
+
+
+def test_explain_takes_the_nodes(workspace, capsys):
+    main(["explain", write_config(ZERO_3, INT8), "--ranks=4", "--node-ranks=2"])
+    assert re.search(r"shards across nodes +all_to_all", capsys.readouterr().out)
 
 
 def test_overlap_keeps_fp8s_codes(workspace):

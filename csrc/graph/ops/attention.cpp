@@ -59,7 +59,7 @@ void shard_attention(Sharder& s) {
   const std::int64_t heads = s.logical(kQ).cols / head_dim;
   const std::int64_t kv_heads = s.logical(kK).cols / head_dim;
   require(heads % tensor.size == 0 && (kv_heads % tensor.size == 0 || tensor.size % kv_heads == 0),
-          "{} heads and {} KV heads cannot be shared out", heads, kv_heads);
+          "{} heads and {} KV heads cannot be split among them", heads, kv_heads);
   const std::int64_t prefix_rows = s.logical(kPrefixKeys).rows;
   require(prefix_rows == 0 || !s.options.document_mask,
           "the document mask would hide the prefix; set data.document_mask to false");

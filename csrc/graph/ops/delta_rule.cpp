@@ -70,7 +70,7 @@ void shard_delta_rule(Sharder& s) {
   const std::int64_t dim = s.attributes().get("head_dim");
   const std::int64_t heads = s.logical(kBeta).cols, key_heads = s.logical(kK).cols / dim;
   require(can_share(heads, key_heads, s.tensor.size),
-          "{} heads of values and {} of keys cannot be shared out", heads, key_heads);
+          "{} heads of values and {} of keys cannot be split among them", heads, key_heads);
   const auto by_heads = [&](std::int64_t count) {
     const int parts = static_cast<int>(std::min<std::int64_t>(count, s.tensor.size));
     return s.tensor.size == 1 ? kReplicated : Placement::split(Dim::columns, parts);

@@ -96,8 +96,8 @@ class WeightGatherer {
     const auto make_store = [&](Range elements) {
       return editor_.make_store(state.group, state.weights.dtype, elements);
     };
-    const bool keeps =
-        layout_.keeps_in_node && shards.levels.across > 1 && visits_[state.group] > 1;
+    const bool keeps = layout_.keeps_in_node && layout_.shards_weights &&
+                       shards.levels.across > 1 && visits_[state.group] > 1;
     const bool is_kept = kept_.contains(state.group);
     if (keeps && !is_kept) kept_[state.group] = make_store(shards.node_part);
     Store whole = state.weights;
@@ -120,7 +120,11 @@ class WeightGatherer {
       shards.gather_across_nodes(
           source, part, layout_.shards_weights ? layout_.compression : Compression::none, *added);
       source = part;
-      if (holds_up_routines()) added = &editor_.before(residence.first_use).prefetches;
+      if (holds_up_routines()) {
+        const int later = std::max(editor_.call_before(residence.first_use),
+                                   editor_.after_next_call(residence.enter));
+        added = &editor_.before(std::min(later, residence.first_use)).prefetches;
+      }
     }
     shards.gather_within_node(source, whole, *added);
     return whole;

@@ -84,23 +84,25 @@ void GroupTransfers::reduce_scatter(const Store& from, const Store& to, Instruct
   scatter_across_nodes(from, to, added);
 }
 
-void GroupTransfers::all_reduce(const Store& store, Instructions& added) {
+void GroupTransfers::all_reduce(const Store& store,
+                                const std::function<Instructions&()>& next_stage) {
+  Instructions& first = next_stage();
   const auto sum_in_place = [&](const Channel& channel, Range elements) {
     const Operand operand = store.at(elements, Access::read);
-    added.push_back(transfer(Transfer::all_reduce, channel, operand, operand));
+    first.push_back(transfer(Transfer::all_reduce, channel, operand, operand));
   };
   if (levels.across == 1) {
     if (levels.within > 1) sum_in_place(within_, whole);
     return;
   }
-  scatter_within_node(store, store, added);
+  scatter_within_node(store, store, first);
   if (compression_ == Compression::none) {
     sum_in_place(across_, node_part);
   } else {
-    scatter_across_nodes(store, store, added);
-    gather_across_nodes(store, store, compression_, added);
+    scatter_across_nodes(store, store, first);
+    gather_across_nodes(store, store, compression_, next_stage());
   }
-  gather_within_node(store, store, added);
+  if (levels.within > 1) gather_within_node(store, store, next_stage());
 }
 
 void GroupTransfers::scatter_within_node(const Store& from, const Store& to, Instructions& added) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "program/passes/passes.h"
@@ -28,7 +29,8 @@ class GroupTransfers {
   void gather_within_node(const Store& from, const Store& to, Instructions& added);
   /// The first level leaves its sums in `from`.
   void reduce_scatter(const Store& from, const Store& to, Instructions& added);
-  void all_reduce(const Store& store, Instructions& added);
+  /// What has to wait for the network goes into the next of the lists that `next_stage` gives.
+  void all_reduce(const Store& store, const std::function<Instructions&()>& next_stage);
 
  private:
   void scatter_within_node(const Store& from, const Store& to, Instructions& added);

@@ -23,6 +23,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <utility>
 
 #include "program/passes/residency.h"
 
@@ -169,7 +170,8 @@ class GradientReducer {
     sum.total = offloaded_ ? whole : state.gradients;
     sum.leave = offloaded_ ? residence.leave : editor_.end();
 
-    std::vector<Instruction>* next = &after_last_use(residence);
+    int position = residence.last_use + 1;
+    std::vector<Instruction>* next = &editor_.before(position).prefetches;
     sum_copies(state.group, whole, *next);
     editor_.among_shards(state).reduce_scatter(whole, sum.has_earlier_rounds ? whole : sum.total,
                                                *next);
@@ -177,11 +179,21 @@ class GradientReducer {
       add_offloaded_rounds(residence, whole, state);
     } else if (sum.has_earlier_rounds) {
       // The compute stream adds, so it does that late, when the reduction has had time to end.
-      next = &editor_.before(residence.leave).releases;
+      next = &editor_.before(position = residence.leave).releases;
       next->push_back(add(state, whole, sum.total));
     }
     sum.has_earlier_rounds = true;
-    if (sum.rounds.empty()) editor_.among_replicas(state).all_reduce(sum.total, *next);
+    // A transfer that waits for the network would hold up those behind it, so it comes a call
+    // later.
+    bool has_begun = false;
+    const auto next_stage = [&]() -> std::vector<Instruction>& {
+      if (std::exchange(has_begun, true) && position < sum.leave) {
+        position = std::min(editor_.after_next_call(position), sum.leave);
+        next = &editor_.before(position).prefetches;
+      }
+      return *next;
+    };
+    if (sum.rounds.empty()) editor_.among_replicas(state).all_reduce(sum.total, next_stage);
 
     const bool awaits_ties = sum.rounds.empty() && sum.is_tied() && sum.leave == editor_.end();
     if (offloaded_ && !awaits_ties) {

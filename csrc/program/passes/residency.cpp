@@ -165,6 +165,20 @@ Instruction ResidencyEditor::copy(const Store& from, const Store& to, Range elem
           .origin = {.group = program.buffers[to.buffer].group}};
 }
 
+int ResidencyEditor::call_before(int position) const {
+  for (int at = position - 1; at >= 0; --at) {
+    if (std::holds_alternative<Call>(program.instructions[at].action)) return at;
+  }
+  return position;
+}
+
+int ResidencyEditor::after_next_call(int position) const {
+  for (int at = position; at < end(); ++at) {
+    if (std::holds_alternative<Call>(program.instructions[at].action)) return at + 1;
+  }
+  return end();
+}
+
 void ResidencyEditor::splice() {
   std::vector<Instruction> old = std::exchange(program.instructions, {});
   for (std::size_t at = 0; at <= old.size(); ++at) {

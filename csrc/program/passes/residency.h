@@ -52,6 +52,11 @@ class ResidencyEditor {
   GroupTransfers among_replicas(const GroupState& state);
   Instruction copy(const Store& from, const Store& to, Range elements) const;
 
+  /// The position of the last call before one, or that one if there is none.
+  int call_before(int position) const;
+  /// The position that follows the next call from one on, or the end.
+  int after_next_call(int position) const;
+
   Additions& before(int position) { return added_[position]; }
   int end() const { return static_cast<int>(added_.size()) - 1; }
   void splice();

@@ -24,6 +24,14 @@ bool are_codes_of(const Operand& codes, const Operand& values, std::int64_t rows
              Shape{DType::i32, rows, elements / Int8Block::kElements * Int8Block::kWords};
 }
 
+/// Whether the ranks are a level across nodes of the group's shards or replicas.
+bool crosses_nodes(const Subject& subject, const std::vector<int>& ranks, int group) {
+  if (group < 0) return false;
+  const ParameterGroup& declared = subject.compiler.groups.all[group];
+  return ranks == subject.levels(declared.sharded_over, {}).back().ranks ||
+         ranks == subject.levels(declared.replicated_over, {}).back().ranks;
+}
+
 /// The instruction that follows one, or -1.
 int next_after(const Subject& subject, int index) {
   if (index < 0) return -1;
@@ -49,8 +57,13 @@ void check_compression(const Subject& subject, int encode, int send, int decode)
       !are_codes_of(encoded[1], encoded[0], 1) || !are_codes_of(decoded[0], decoded[1], terms)) {
     subject.reject(send, "does not carry the codes of the values around it");
   }
-  if (layout.compression == Compression::none) {
-    subject.reject(send, "rounds values to int8, which the config does not ask for");
+  if (layout.compression == Compression::none ||
+      !crosses_nodes(subject, ranks, subject.group_of(encoded[0]))) {
+    subject.reject(send, "rounds values to int8 where the config does not ask for that");
+  }
+  const Role role = subject.buffer_of(decoded[1]).role;
+  if (role != Role::window && role != Role::gradients) {
+    subject.reject(decode, "rounds the state that the next step starts from");
   }
 }
 

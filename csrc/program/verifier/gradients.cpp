@@ -4,6 +4,7 @@
 // for all.
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -79,8 +80,10 @@ class Ledger {
       const Instruction& instruction = subject_.program.instructions[index_];
       const std::vector<Operand>& operands = instruction.operands;
       const bool on_group = !operands.empty() && subject_.group_of(operands[0]) >= 0;
-      if (!scattered_.empty()) {
-        finish_all_reduce(instruction);
+      const auto scattered = std::ranges::find_if(
+          operands, [&](const Operand& operand) { return scattered_.contains(operand.buffer); });
+      if (scattered != operands.end()) {
+        finish_all_reduce(instruction, scattered->buffer);
       } else if (is_step(instruction)) {
         add_terms(instruction);
       } else if (on_group &&
@@ -211,7 +214,7 @@ class Ledger {
     if (is(reduction, Transfer::reduce_scatter) && from.buffer == to.buffer &&
         subject_.elements_of(from) == state.shard &&
         subject_.is_level(reduction, group.replicated_over, state.shard)) {
-      scattered_ = {&reduction};
+      scattered_[to.buffer] = {&reduction};
       return sum_scattered(reduction);
     }
     const std::optional<PerAxis<AxisSpan>>& extents = subject_.extents(reduction, group.view);
@@ -255,7 +258,7 @@ class Ledger {
   /// An all-reduce in two levels scatters a shard among its replicas, and gathers it again. What
   /// this rank does to its own part meanwhile, the others do to theirs.
   void sum_scattered(const Instruction& reduction) {
-    const Operand& shard = scattered_.front()->operands[0];
+    const Operand& shard = scattered_[reduction.operands[0].buffer].front()->operands[0];
     const MeshView view = compiler_.groups.all[subject_.group_of(shard)].view;
     const std::optional<PerAxis<AxisSpan>>& extents = subject_.extents(reduction, view);
     if (!extents) subject_.reject(index_, "sums gradients over ranks that do not share them");
@@ -264,10 +267,9 @@ class Ledger {
     write(shard, sums);
   }
 
-  void finish_all_reduce(const Instruction& next) {
-    if (std::holds_alternative<Hold>(next.action) || is_poison(next)) return overwrite(next);
-    const Instruction& scatter = *scattered_.back();
-    const Operand& part = scatter.operands[1];
+  void finish_all_reduce(const Instruction& next, int buffer) {
+    std::vector<const Instruction*>& scatters = scattered_[buffer];
+    const Operand& part = scatters.back()->operands[1];
     const GroupState& state = *subject_.state.find(subject_.group_of(part));
     const MeshAxes replicas = compiler_.groups.all[state.group].replicated_over;
     const auto is_part = [&](const Operand& operand) {
@@ -278,10 +280,11 @@ class Ledger {
                            is_part(next.operands[0]) && next.operands[1].buffer == part.buffer;
     if (continues && is(next, Transfer::all_gather) &&
         subject_.is_level(next, replicas, state.shard)) {
-      scattered_.pop_back();
+      scatters.pop_back();
+      if (scatters.empty()) scattered_.erase(buffer);
     } else if (continues && is(next, Transfer::reduce_scatter) &&
                subject_.is_level(next, replicas, state.shard)) {
-      scattered_.push_back(&next);
+      scatters.push_back(&next);
       sum_scattered(next);
     } else if (continues && is(next, Transfer::all_reduce) && is_part(next.operands[1]) &&
                subject_.ranks_of(next) == subject_.levels(replicas, state.shard).back().ranks) {
@@ -361,7 +364,8 @@ class Ledger {
   const Compiler& compiler_;
   std::vector<TermSet> wanted_;                 // by parameter
   std::vector<IntervalMap<SymbolicSum>> sums_;  // by buffer
-  std::vector<const Instruction*> scattered_;   // the scatters that a gather has yet to undo
+  /// By buffer: the scatters among replicas that a gather has yet to undo.
+  std::map<int, std::vector<const Instruction*>> scattered_;
   int index_ = 0;
 };
 

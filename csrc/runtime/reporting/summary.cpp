@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "comm/exchange.h"
 #include "core/text.h"
@@ -100,7 +101,11 @@ std::string describe_transfers(const Compiler& compiler) {
                       std::min(replicas.within, replicas.across) > 1;
   }
   if (has_two_levels) parts.emplace_back("data parallelism in two levels");
-  if (layout.keeps_in_node && shards_cross) parts.emplace_back("weights are kept within nodes");
+  if (layout.keeps_in_node) {
+    parts.emplace_back(shards_cross && layout.shards_weights
+                           ? "weights are kept within nodes"
+                           : "parallel.keep_in_node does nothing without ZeRO-3 across nodes");
+  }
   if (layout.compression != Compression::none) {
     parts.emplace_back(
         shards_cross || replicas_cross
@@ -108,6 +113,24 @@ std::string describe_transfers(const Compiler& compiler) {
             : "parallel.compress does nothing, as no gradient crosses between nodes");
   }
   return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+/// Empty unless collectives are meant to follow the nodes, and would not.
+std::string check_nodes(const World& world, const Layout& layout) {
+  if (!layout.has_two_levels || layout.mesh.size(kTokenAxes) == 1) return {};
+  const int node_ranks = layout.target.node_ranks;
+  std::set<std::string> hosts;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const bool is_first = hosts.insert(world.host(rank)).second;
+    if (is_first == (rank % node_ranks == 0) &&
+        world.host(rank) == world.host(rank - rank % node_ranks))
+      continue;
+    return fmt::format(
+        "rank {} is on {}, but the collectives take each {} consecutive ranks for a node, so more "
+        "crosses the network than needs to; give each node equally many consecutive ranks",
+        rank, world.host(rank), node_ranks);
+  }
+  return {};
 }
 
 std::string describe_stages(const Compiler& compiler) {
@@ -163,6 +186,7 @@ std::string summarize(const Engine& engine) {
     line("update", rules);
   line("device", engine.device().description());
   if (const std::string fault = check_binding(world); !fault.empty()) line("warning", fault);
+  if (const std::string fault = check_nodes(world, layout); !fault.empty()) line("warning", fault);
   for (const std::string& warning : warnings_of(engine.compiler().blocks)) line("warning", warning);
   line("mesh", describe_mesh(layout));
   if (engine.model().has_experts()) line("experts", describe_experts(layout));

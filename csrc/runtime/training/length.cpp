@@ -40,10 +40,16 @@ std::int64_t count_steps(const Config& config, const TrainingData* training,
   return last + steps_left();
 }
 
-std::int64_t samples_of_other_islands(const Config& config, std::int64_t step) {
+std::int64_t first_sample_of_island(const Config& config, std::int64_t step) {
   const std::int64_t before = config.islands.index.value_or(0);
-  const std::int64_t after = step == 0 ? 0 : config.islands.count - 1 - before;
-  return after * config.train.batch_at(step) + before * config.train.batch_at(step + 1);
+  return config.islands.count * count_samples(config.train, 0, step - 1) +
+         before * config.train.batch_at(step);
+}
+
+std::int64_t samples_of_other_islands(const Config& config, std::int64_t step) {
+  const std::int64_t end =
+      step == 0 ? 0 : first_sample_of_island(config, step) + config.train.batch_at(step);
+  return first_sample_of_island(config, step + 1) - end;
 }
 
 std::int64_t count_samples(const TrainConfig& train, std::int64_t done, std::int64_t last) {

@@ -13,6 +13,9 @@ namespace sennit {
 std::int64_t count_steps(const Config& config, const TrainingData* training,
                          const RunRecord& done = {});
 
+/// Where this island's batch of `step` begins, in the order of all the islands' samples.
+std::int64_t first_sample_of_island(const Config& config, std::int64_t step);
+
 /// Those that lie between this island's batch of `step` and its next.
 std::int64_t samples_of_other_islands(const Config& config, std::int64_t step);
 

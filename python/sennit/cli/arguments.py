@@ -106,6 +106,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add = with_config(command("explain", commands.explain, text))
     add("--ranks", type=_at_least(1), default=1, metavar="N", help=_RANKS_HELP)
     add("--rank", type=_at_least(0), default=0, metavar="R", help="the rank to print (default: 0)")
+    text = "the ranks on each node (default: all on one)"
+    add("--node-ranks", type=_at_least(1), metavar="G", help=text)
 
     text = "benchmark this machine or allocation, and write a cluster file for sennit plan"
     add = command("calibrate", commands.calibrate, text)

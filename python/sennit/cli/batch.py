@@ -7,7 +7,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from sennit._core import Checkpoint, Refusal, TrainingData, continued_run, count_samples
+from sennit._core import (
+    Checkpoint,
+    Refusal,
+    TrainingData,
+    continued_run,
+    count_samples,
+    first_sample_of_island,
+)
 from sennit.batches import IGNORED
 from sennit.config import Config
 from sennit.data.sources import agreed_tokenizer, paths_in, tokenize
@@ -95,12 +102,10 @@ def _locate(config: Config, data: TrainingData, number: int) -> tuple[_Step, str
         if logged.number < number:
             known, end = logged.number, logged.positions.stop
     first = end + count_samples(config._core, known, number - 1)
-    if (islands := config["islands.count"]) > 1:
+    if config["islands.count"] > 1:
         if config["islands.index"] is None:
             raise Refusal("each island has a batch of its own; set islands.index to choose one")
-        first = (
-            islands * count_samples(config._core, 0, number - 1) + config["islands.index"] * size
-        )
+        first = first_sample_of_island(config._core, number)
     draws = data.foresee(_resumed_from(config, number), first, size)
     start = f"goes on from step {known}" if known else "starts at the first sample"
     batches = "the config's batches" if config["train.batch_schedule"] else f"batches of {size}"

@@ -164,7 +164,7 @@ def explain(arguments: Namespace) -> None:
     from sennit.planner.plan import load_for_planning
 
     config = load_for_planning(arguments.config, arguments.overrides)
-    explain(config, arguments.ranks, arguments.rank)
+    explain(config, arguments.ranks, arguments.node_ranks, arguments.rank)
 
 
 def calibrate(arguments: Namespace) -> None:

@@ -57,7 +57,7 @@ def train_all(config: Config, words: Sequence[str], ranks: int) -> int:
             if status := ended.result():
                 statuses.append(status if status > 0 else 128 - status)
             # The others would wait for good.
-            if count - len(statuses) < (config["islands.min_count"] or count // 2 + 1):
+            if count - len(statuses) < config._core.island_quorum():
                 stop_all()
     for number, handler in handlers.items():
         signal.signal(number, handler)

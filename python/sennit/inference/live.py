@@ -8,6 +8,7 @@ DEVICE_KEYS = ("run.device", "run.precision", "run.fp8_scaling", "run.threads", 
 LAYOUT_KEYS = (
     *(f"parallel.{key}" for key in ("tensor", "pipeline", "context", "expert", "expert_transfer")),
     *("parallel.zero", "parallel.shard_group", "parallel.window"),
+    *("parallel.overlap", "parallel.two_level", "parallel.keep_in_node"),
 )
 
 

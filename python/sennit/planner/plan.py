@@ -11,6 +11,7 @@ from sennit.blueprint import make_blueprint
 from sennit.config import Config
 from sennit.data.sources import tokenize
 from sennit.data.tokenizer import Tokenizer
+from sennit.output import warn
 
 _SHIPPED = Path(__file__).with_name("clusters")
 _LAYOUTS_SHOWN = 10
@@ -78,6 +79,8 @@ def _open(config: Config, ranks: int, name: str | None) -> tuple[_core.Planner, 
     """The planner, and what all of its plans have in common."""
     check_ranks(ranks)
     blueprint = make_blueprint(config, None, weights=False, runs=False)
+    for warning in blueprint.warnings:
+        warn(warning)
     table = read_table(config)
     if name is None:
         from sennit.planner.calibrate import measure_quickly

@@ -2,6 +2,7 @@
 
 #include "catch.h"
 #include "fixture.h"
+#include "program/passes/passes.h"
 
 namespace sennit::test {
 namespace {
@@ -126,6 +127,24 @@ TEST_CASE("a level among the wrong ranks is caught") {
   REQUIRE(across->ranks == std::vector{0, 2, 4, 6});
   across->ranks = {0, 1, 2, 3};
   CHECK_THAT(fault_of(compiled, program), mentions("does not gather the shards"));
+}
+
+TEST_CASE("int8 within a node, or over a rank's own weights, is caught") {
+  Compiled compiled(on_nodes({.zero = 3, .compress = Compression::int8}));
+  const Program sound = compiled.link();
+  const int decode = select(sound, kernel("decode_int8")).front();
+
+  Program program = sound;
+  program.streams[program.instructions[decode - 1].stream].ranks = {0, 1, 2, 3};
+  CHECK_THAT(fault_of(compiled, program), mentions("where the config does not ask"));
+
+  // In fp32 and below ZeRO-3, the weights that are gathered are the master weights.
+  Compiled unsharded(on_nodes({.zero = 1, .compress = Compression::int8}));
+  program = unsharded.link();
+  Operand& sum = program.instructions[select(program, kernel("decode_int8")).front()].operands[1];
+  sum.buffer = unsharded.column().state(0).find(program.buffers[sum.buffer].group)->weights.buffer;
+  passes::derive_waits(program);
+  CHECK_THAT(fault_of(unsharded, program), mentions("rounds the state"));
 }
 
 TEST_CASE("with overlap, each of a layer's tensor transfers runs beside a matmul") {
