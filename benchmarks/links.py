@@ -29,8 +29,9 @@ from workloads import Workload
 
 WITH_HOSTS = Path(__file__).parents[1] / "tests" / "with-hosts"
 HOSTS = ("host1", "host2")
-# Of a full Ethernet frame, the share that is TCP's payload.
-PAYLOAD = 1448 / 1514
+# With the usual 1,500 bytes, shaping the links would itself keep a core busy.
+MTU = 9000
+PAYLOAD = (MTU - 52) / (MTU + 14)
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,26 @@ TRIALS = {
         waiting=0.5,
     ),
     "tensor": Trial(
-        Workload(True, 4, 512, 8, 4, 1408, 256, seq=512, batch=2),
+        Workload(True, 6, 1024, 8, 4, 2816, 256, seq=512, batch=2),
         host_ranks=1,
         layout=["parallel.tensor=2"],
         forms={"whole": ["parallel.overlap=false"], "overlapped": []},
         waiting=0.3,
     ),
     "expert": Trial(
-        Workload(True, 4, 512, 8, 4, 512, 256, seq=512, batch=4, experts=8, experts_per_token=2),
+        Workload(True, 2, 512, 8, 4, 1024, 256, 512, 4, experts=4, experts_per_token=2),
         host_ranks=1,
-        layout=["parallel.expert=2", "parallel.zero=0", "model.freeze=[*attention*, embed*]"],
+        layout=["parallel.expert=2", "parallel.zero=0"],
         forms={"whole": ["parallel.overlap=false"], "overlapped": []},
         waiting=0.3,
     ),
 }
+
+
+def use_jumbo_frames() -> None:
+    for host in HOSTS:
+        for place, link in (([], f"to-{host}"), (["hosts", "run", host], "eth0")):
+            subprocess.run([*place, "ip", "link", "set", link, "mtu", str(MTU)], check=True)
 
 
 def limit_links(megabits: float | None) -> None:
@@ -103,7 +110,7 @@ class Bench:
         """On the calibrated machine, cut into two nodes."""
         cluster = yaml.safe_load(self.cluster.read_text())
         cluster["node"] |= {"cores": cluster["node"]["cores"] // 2, "ranks": self.trial.host_ranks}
-        cluster["links"]["network"] = {"bandwidth": f"{megabits * PAYLOAD / 8:.3f}MB/s"}
+        cluster["links"]["network"] = {"bandwidth": round(megabits * 1e6 * PAYLOAD / 8)}
         (self.folder / "hosts.yaml").write_text(json.dumps(cluster))
         words = ["plan", "run.yaml", "run.threads=1", *self.trial.layout, *overrides, "--json"]
         command = [sys.executable, "-m", "sennit", *words]
@@ -173,6 +180,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if "HOSTS_FILE" not in os.environ:
         os.execv(WITH_HOSTS, [WITH_HOSTS, str(len(HOSTS)), sys.executable, *sys.argv])
+    # The hosts ask MPI to yield its core at each poll, which Sennit by itself turns off.
+    del os.environ["OMPI_MCA_mpi_yield_when_idle"]  # noqa: SIM112
+    use_jumbo_frames()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         cluster = (arguments.cluster or folder / "cluster.yaml").absolute()
@@ -184,7 +194,7 @@ def main() -> None:
         for trial in map(TRIALS.__getitem__, arguments.trials):
             w = trial.workload
             write_random_tokens(folder / "tokens", w.vocab, 64 * w.batch * w.seq)
-            bench = Bench(trial, folder, cluster, steps=7)
+            bench = Bench(trial, folder, cluster, steps=5)
             compare(bench, arguments.megabits or bench.choose_link(), arguments.rounds)
 
 

@@ -9,12 +9,15 @@
 //     y = reduce_scatter(terms) ->  y = sum_segments(linear(h0, down), a and b)
 //
 // Each term goes straight to the rank that sums it, in fp32. Without sequence parallelism, each
-// piece is all-reduced beside the next one's matmul. In FP8 each piece is quantised by itself.
+// piece is all-reduced beside the next one's matmul. In FP8 each piece is quantised by itself. Two
+// ranks could hide a transfer behind only half of a matmul, so there each one's rows are two
+// pieces.
 
 #include "graph/tensor_overlap.h"
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 #include "core/fp8.h"
 
@@ -30,9 +33,8 @@ class CollectiveCutter {
       : graph_(graph), phases_(phases), phase_(phase), tensor_(tensor), least_rows_(least_rows) {}
 
   void run() {
-    std::vector<int> exposed;
-    std::ranges::copy_if(phase_, std::back_inserter(exposed),
-                         [&](int node) { return is_exposed(node); });
+    const std::vector<int> exposed = find_exposed();
+    for (const int collective : exposed) lend_weight_gradient(collective);
     for (const int collective : exposed) {
       if (node(collective).op == &ops::all_gather) {
         cut_gather(collective);
@@ -50,9 +52,6 @@ class CollectiveCutter {
   const Node& node(int index) const { return graph_.nodes[index]; }
   Place place_of(int index) const { return std::ranges::find(phase_, index); }
   int maker_of(ValueId value) const { return graph_.values[value].producer; }
-  int rank_after(int distance) const {
-    return (tensor_.rank + distance + tensor_.size) % tensor_.size;
-  }
 
   Place first_reader(ValueId value) const {
     return std::ranges::find_if(
@@ -77,18 +76,58 @@ class CollectiveCutter {
                         [&](int other) { return node(other).op->flops != nullptr; });
   }
 
-  /// Whether the node is a matmul of this phase, whose pieces would give the whole's numbers.
-  bool may_cut(int index) const {
-    if (place_of(index) == phase_.end() || !node(index).op->is_matmul) return false;
+  std::vector<int> find_exposed() const {
+    std::vector<int> exposed;
+    std::ranges::copy_if(phase_, std::back_inserter(exposed),
+                         [&](int index) { return is_exposed(index); });
+    return exposed;
+  }
+
+  /// Nothing waits for a weight's gradient. So the latest one that hides no other collective moves
+  /// down, with the node that adds it up, to run beside this one.
+  void lend_weight_gradient(int collective) {
+    const std::vector<int> before = phase_;
+    const std::size_t exposed = find_exposed().size();
+    for (auto at = std::ranges::find(before, collective); at != before.begin(); phase_ = before) {
+      const Node& matmul = node(*--at);
+      const bool is_free = matmul.op->is_matmul && matmul.op->may_set &&
+                           matmul.provenance.chunk < 0 && !matmul.provenance.in_two_passes &&
+                           node(at[1]).op == &ops::accumulate &&
+                           count_readers(matmul.outputs[0]) == 1;
+      if (!is_free) continue;
+      const auto first = place_of(*at);
+      std::rotate(first, first + 2, place_of(collective) + 1);
+      if (find_exposed().size() < exposed) return;
+    }
+  }
+
+  /// Into how many pieces a node may be cut. None unless it is a matmul of this phase, whose pieces
+  /// would give the whole's numbers.
+  int count_pieces(int index) const {
+    if (place_of(index) == phase_.end() || !node(index).op->is_matmul) return 0;
     const Node& matmul = node(index);
-    const std::int64_t rows = graph_.shape(matmul.inputs[0]).rows;
-    if (rows % tensor_.size != 0 || rows / tensor_.size < least_rows_) return false;
-    if (matmul.op != &ops::fp8_linear) return matmul.op->row_wise;
+    const bool is_fp8 = matmul.op == &ops::fp8_linear;
+    if (!(is_fp8 ? may_quantize_pieces(matmul) : matmul.op->row_wise)) return 0;
+    const std::int64_t rows = graph_.shape(matmul.inputs[0]).rows, grain = is_fp8 ? kFp8Tile : 1;
+    for (const int pieces : {tensor_.size == 2 ? 4 : tensor_.size, tensor_.size}) {
+      if (rows % (pieces * grain) == 0 && rows / pieces >= least_rows_) return pieces;
+    }
+    return 0;
+  }
+
+  bool may_quantize_pieces(const Node& matmul) const {
     const int quantizer = maker_of(matmul.inputs[kCodes]);
-    return rows / tensor_.size % kFp8Tile == 0 && place_of(quantizer) != phase_.end() &&
-           node(quantizer).op != &ops::quantize_norm &&
+    return place_of(quantizer) != phase_.end() && node(quantizer).op != &ops::quantize_norm &&
            matmul.attributes.get<Fp8Block>("a_block") != Fp8Block::tensor &&
            count_readers(matmul.inputs[kCodes]) == 1;
+  }
+
+  /// The pieces of the rows of the rank that lies so far after this one.
+  std::vector<int> pieces_at(int distance, int pieces) const {
+    std::vector<int> found(pieces / tensor_.size);
+    const int rank = (tensor_.rank + distance + tensor_.size) % tensor_.size;
+    std::iota(found.begin(), found.end(), rank * pieces / tensor_.size);
+    return found;
   }
 
   void cut_gather(int index) {
@@ -99,57 +138,67 @@ class CollectiveCutter {
     if (node(*reader).op == &ops::quantize && node(*reader).outputs[0] != kNone) {
       reader = first_reader(node(*reader).outputs[0]);
     }
-    if (reader == phase_.end() || !may_cut(*reader)) return;
-    const int matmul = *reader;
+    const int matmul = reader == phase_.end() ? -1 : *reader, pieces = count_pieces(matmul);
+    if (pieces == 0) return;
 
-    std::vector<ValueId> pieces(tensor_.size, own), products(tensor_.size);
+    std::vector<ValueId> gathered(pieces), products(pieces);
+    const int each = pieces / tensor_.size;
     replace(index, [&] {
-      for (int distance = 1; distance < tensor_.size; ++distance) {
-        pieces[rank_after(-distance)] = shift(own, gather, distance);
+      for (int distance = 0; distance < tensor_.size; ++distance) {
+        for (const int piece : pieces_at(-distance, pieces)) {
+          const ValueId rows = rows_of(own, piece % each, each);
+          gathered[piece] = distance == 0 ? rows : shift(rows, gather, distance);
+        }
       }
     });
-    auto after = replace_matmul(matmul, [&](const Node& uncut) {
+    const auto after = replace_matmul(matmul, [&](const Node& uncut) {
       for (int distance = 0; distance < tensor_.size; ++distance) {
-        const int rank = rank_after(-distance);
-        products[rank] = multiply(uncut, [&](ValueId value) {
-          return value == whole ? pieces[rank] : rows_of(value, rank);
-        });
+        for (const int piece : pieces_at(-distance, pieces)) {
+          products[piece] = multiply(uncut, [&](ValueId value) {
+            return value == whole ? gathered[piece] : rows_of(value, piece, pieces);
+          });
+        }
       }
       take_over(uncut.outputs[0], join(products));
     });
     if (count_readers(whole) == 0) return;
     insert(after, [&] {
       // The rank's own rows may be kept for the backward pass, which the whole must not be.
-      pieces[tensor_.rank] = graph_.apply(ops::copy, {own}, {{"dtype", graph_.shape(own).dtype}});
-      take_over(whole, join(pieces));
+      for (const int piece : pieces_at(0, pieces)) {
+        gathered[piece] =
+            graph_.apply(ops::copy, {gathered[piece]}, {{"dtype", graph_.shape(own).dtype}});
+      }
+      take_over(whole, join(gathered));
     });
   }
 
   void cut_sum(int index) {
     const Node sum = node(index);
     const ValueId terms = sum.inputs[0];
-    if (!may_cut(maker_of(terms)) || count_readers(terms) > 1) return;
+    const int pieces = count_pieces(maker_of(terms));
+    if (pieces == 0 || count_readers(terms) > 1) return;
 
-    std::vector<ValueId> arriving;
-    ValueId own = kNone;
+    std::vector<ValueId> arriving, own;
     replace_matmul(maker_of(terms), [&](const Node& uncut) {
-      const auto term_for = [&](int rank) {
-        return multiply(uncut, [&](ValueId value) { return rows_of(value, rank); });
+      const auto term = [&](int piece) {
+        return multiply(uncut, [&](ValueId value) { return rows_of(value, piece, pieces); });
       };
       if (sum.op == &ops::all_reduce) {
-        for (int rank = 0; rank < tensor_.size; ++rank) {
-          arriving.push_back(graph_.apply(ops::all_reduce, {term_for(rank)}, sum.attributes));
+        for (int piece = 0; piece < pieces; ++piece) {
+          arriving.push_back(graph_.apply(ops::all_reduce, {term(piece)}, sum.attributes));
         }
         return;
       }
       for (int distance = 1; distance < tensor_.size; ++distance) {
-        arriving.push_back(shift(term_for(rank_after(distance)), sum, distance));
+        for (const int piece : pieces_at(distance, pieces))
+          arriving.push_back(shift(term(piece), sum, distance));
       }
-      own = term_for(tensor_.rank);
+      for (const int piece : pieces_at(0, pieces)) own.push_back(term(piece));
     });
     replace(index, [&] {
       const ValueId all = join(arriving);
-      take_over(sum.outputs[0], own == kNone ? all : graph_.apply(ops::sum_segments, {own, all}));
+      take_over(sum.outputs[0],
+                own.empty() ? all : graph_.apply(ops::sum_segments, {join(own), all}));
     });
   }
 
@@ -157,9 +206,9 @@ class CollectiveCutter {
     return graph_.apply(ops::shift, {x}, collective.attributes.with("distance", distance));
   }
 
-  ValueId rows_of(ValueId value, int rank) {
-    const std::int64_t rows = graph_.shape(value).rows / tensor_.size;
-    return slice(graph_, value, Dim::rows, rank * rows, rows);
+  ValueId rows_of(ValueId value, int piece, int pieces) {
+    const std::int64_t rows = graph_.shape(value).rows / pieces;
+    return slice(graph_, value, Dim::rows, piece * rows, rows);
   }
 
   ValueId join(const std::vector<ValueId>& pieces) {

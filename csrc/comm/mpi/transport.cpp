@@ -1,10 +1,14 @@
 #include "comm/mpi/transport.h"
 
+#include <sched.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <exception>
 #include <set>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
@@ -23,10 +27,30 @@ constexpr std::chrono::nanoseconds kShortestNap = 30us, kLongestNap = 1ms;
 /// So short a piece arrives whole in one poll, which tells a napping rank that its peer has come.
 constexpr std::int64_t kFirstPieceBytes = 2 * kKiB;
 
-/// By default Linux lets a timer run 50 microseconds late, which is longer than a short nap.
-void sharpen_timers() {
+/// The first version of Linux's `sched_attr`, which older C libraries do not declare.
+struct Scheduling {
+  std::uint32_t size = sizeof(Scheduling), policy = 0;
+  std::uint64_t flags = 0;
+  std::int32_t nice = 0;
+  std::uint32_t priority = 0;
+  std::uint64_t slice_nanoseconds = 0, deadline = 0, period = 0;
+};
+
+/// By default Linux lets a timer run 50 microseconds late, which is longer than a short nap. And a
+/// thread that wakes on a core that computes waits some milliseconds for its turn, unless it has
+/// asked for shorter turns. Both requests are advice, and kernels before 6.12 ignore the second.
+void ask_to_wake_promptly() {
+  thread_local bool has_asked = false;
+  if (std::exchange(has_asked, true)) return;
   constexpr unsigned long kSlackNanoseconds = 5000;
-  [[maybe_unused]] thread_local const int once = prctl(PR_SET_TIMERSLACK, kSlackNanoseconds);
+  prctl(PR_SET_TIMERSLACK, kSlackNanoseconds);
+
+  constexpr std::uint64_t kNotInherited = 1, kShortestSlice = 100'000;
+  Scheduling own;
+  if (syscall(SYS_sched_getattr, 0, &own, sizeof own, 0) != 0 || own.policy != SCHED_OTHER) return;
+  own.flags = kNotInherited;
+  own.slice_nanoseconds = kShortestSlice;
+  syscall(SYS_sched_setattr, 0, &own, 0);
 }
 
 }  // namespace
@@ -117,6 +141,7 @@ struct Transport::Waiter {
 
 void Transport::complete(std::span<Flow> flows) {
   if (flows.empty()) return;  // nothing would move to release it
+  ask_to_wake_promptly();
   std::unique_lock lock(mutex_);
   Waiter waiter{.flows = flows, .next = waiters_};
   waiters_ = &waiter;
@@ -135,7 +160,6 @@ void Transport::complete(std::span<Flow> flows) {
 }
 
 void Transport::poll_until_done(Waiter& poller, std::unique_lock<std::mutex>& lock) {
-  sharpen_timers();
   while (true) {
     Waiter* const polled = waiters_;
     lock.unlock();
