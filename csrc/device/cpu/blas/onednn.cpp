@@ -126,15 +126,19 @@ void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float
   if (status != dnnl_success) fail("oneDNN failed with status {}", static_cast<int>(status));
 }
 
-// sgemm does not pack the factors of a matmul whose sides are short. Reading `b` in place then
-// costs up to a third more: with AVX-512 if it is transposed, and otherwise if its rows share cache
-// sets.
+// sgemm does not pack the factors of a matmul with a short side. With AVX-512, reading `b` in place
+// then costs up to a third more if it is transposed. Otherwise it costs up to twice as much if its
+// rows share cache sets.
 bool prefers_copy(const Factor<float>& a, const Factor<float>& b) {
-  constexpr std::int64_t kShort = 512, kRowsThatRepay = 256, kAliasingStride = 256;
+  constexpr std::int64_t kShort = 512, kAliasingStride = 256;
   const std::int64_t rows = a.rows(), cols = b.cols();
-  if (rows < kRowsThatRepay) return false;
-  if (has(dnnl_cpu_isa_avx512_core)) return b.transposed && rows * cols <= kShort * (rows + cols);
-  return !b.transposed && b.stored.stride % kAliasingStride == 0 && std::max(rows, cols) <= kShort;
+  if (has(dnnl_cpu_isa_avx512_core)) {
+    constexpr std::int64_t kRowsThatRepay = 256;
+    return b.transposed && rows >= kRowsThatRepay && rows * cols <= kShort * (rows + cols);
+  }
+  constexpr std::int64_t kRowsThatRepay = 64;
+  return !b.transposed && b.stored.stride % kAliasingStride == 0 && rows >= kRowsThatRepay &&
+         (rows <= kShort || cols <= kShort / 2);
 }
 
 template <class C>

@@ -69,21 +69,27 @@ struct PackedKeys {
   static void pack_all(const AttentionProblem& p, const ThreadPool& pool, const Matrix<T>& k,
                        const Matrix<T>& v, float* all) {
     pool.share(p.units() * p.key_blocks, k.size() + v.size(), [&](int64_t task, int /*thread*/) {
-      const int64_t unit = task / p.key_blocks, kv_heads = p.heads / p.group;
-      const Range keys = block_of(task % p.key_blocks, p.key_length), lanes = lanes_of<kLane>(keys);
-      const auto own = [&](const Matrix<T>& x) {
-        return rows_of(p.kv_head(x, unit / kv_heads, unit % kv_heads), keys);
-      };
-      const PackedKeys to(p, all, unit);
-      pack_across<kLane>(own(k), rows_of(to.k_across, keys));
-      if (kKeysTwice) pack_down<kLane>(own(k), rows_of(to.k_down, lanes));
-      kBackward ? pack_across<kLane>(own(v), rows_of(to.v, keys))
-                : pack_down<kLane>(own(v), rows_of(to.v, lanes));
+      const int64_t unit = task / p.key_blocks;
+      PackedKeys(p, all, unit).fill(p, k, v, unit, block_of(task % p.key_blocks, p.key_length));
     });
   }
 
-  PackedKeys(const AttentionProblem& p, float* all, int64_t unit) {
-    Scratch scratch(all + unit * size(p));
+  template <class T>
+  void fill(const AttentionProblem& p, const Matrix<T>& all_k, const Matrix<T>& all_v, int64_t unit,
+            Range keys) const {
+    const int64_t kv_heads = p.heads / p.group;
+    const auto own = [&](const Matrix<T>& x) {
+      return rows_of(p.kv_head(x, unit / kv_heads, unit % kv_heads), keys);
+    };
+    const Range lanes = lanes_of<kLane>(keys);
+    pack_across<kLane>(own(all_k), rows_of(k_across, keys));
+    if (kKeysTwice) pack_down<kLane>(own(all_k), rows_of(k_down, lanes));
+    kBackward ? pack_across<kLane>(own(all_v), rows_of(v, keys))
+              : pack_down<kLane>(own(all_v), rows_of(v, lanes));
+  }
+
+  PackedKeys(const AttentionProblem& p, float* all, int64_t place) {
+    Scratch scratch(all + place * size(p));
     k_across = scratch.take(p.key_length, in_lanes(p.dim));
     k_down = kKeysTwice ? scratch.take(in_lanes(p.key_length), p.dim) : k_across;
     v = kBackward ? scratch.take(p.key_length, in_lanes(p.value_dim))

@@ -143,13 +143,31 @@ Work bind_attention(Binding& call) {
   using Pass = ForwardPass<T, kLane>;
   const operands::Attention<T> op(call);
   const AttentionProblem p(op.settings);
-  const int64_t scratch = Pass::scratch_size(p), keys_start = scratch * call.pool().size();
+  const int64_t threads = call.pool().size(), scratch = Pass::scratch_size(p),
+                keys_start = scratch * threads;
+  const int64_t blocks = ceil_div(p.length, kQueries);
+  // Where there are enough units to keep the threads even, each one's keys stay in one cache.
+  if (p.units() >= 4 * threads) {
+    call.reserve(keys_start + threads * Pass::Keys::size(p));
+    return [=](const Context& context) {
+      context.pool.share(p.units(), p.cost(), [&](int64_t unit, int thread) {
+        const typename Pass::Keys keys(p, context.workspace() + keys_start, thread);
+        keys.fill(p, op.k, op.v, unit, {0, p.key_length});
+        for (int64_t head = unit * p.group; head < (unit + 1) * p.group; ++head) {
+          for (int64_t block = blocks; block-- > 0;) {
+            Pass(p, op, head / p.heads, head % p.heads, block, keys,
+                 Scratch(context.workspace() + thread * scratch))
+                .run();
+          }
+        }
+      });
+    };
+  }
   call.reserve(keys_start + p.units() * Pass::Keys::size(p));
   return [=](const Context& context) {
     float* keys = context.workspace() + keys_start;
     Pass::Keys::pack_all(p, context.pool, op.k, op.v, keys);
     // A head's blocks are neighbours, which keeps its keys in the cache. The longest go first.
-    const int64_t blocks = ceil_div(p.length, kQueries);
     context.pool.share(blocks * p.sequences * p.heads, p.cost(), [&](int64_t task, int thread) {
       const int64_t head = task / blocks, block = blocks - 1 - task % blocks;
       Pass(p, op, head / p.heads, head % p.heads, block, {p, keys, head / p.group},

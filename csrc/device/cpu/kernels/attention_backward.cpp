@@ -20,11 +20,6 @@ HWY_INLINE float delta_of(const T* o, const T* dout, int64_t head, int64_t value
                 [&](auto at) SENNIT_INLINE { return at.get(o) * at.get(dout); });
 }
 
-template <class T>
-struct Gradients : operands::AttentionBackward<T> {
-  Matrix<float> deltas;  ///< for each row and head
-};
-
 /// Where there are too few KV heads for the threads, the blocks of a head's queries are dealt into
 /// `parts`, and so are those of its keys. In each of as many rounds, every part of the queries
 /// meets another part of the keys. So no two threads add to one sum, no tile is computed twice, and
@@ -97,8 +92,8 @@ class BackwardPass {
            2 * Scratch::size(kBlock, kBlock / 2);
   }
 
-  BackwardPass(const AttentionProblem& p, const Gradients<T>& g, int64_t unit, const Keys& keys,
-               const Sums& sums, Scratch scratch)
+  BackwardPass(const AttentionProblem& p, const operands::AttentionBackward<T>& g, int64_t unit,
+               const Keys& keys, const Sums& sums, Scratch scratch)
       : p_(p),
         g_(g),
         keys_(keys),
@@ -187,10 +182,10 @@ class BackwardPass {
     std::fill(offsets_ + rows.size(), offsets_ + kBlock, kInfinity);
     std::fill(deltas_ + rows.size(), deltas_ + kBlock, 0.0F);
     const auto statistics = of_queries(g_.statistics, head, rows);
-    const auto deltas = of_queries(g_.deltas, head, rows);
+    const Matrix<T> o = of_queries(g_.o, head, rows), dout = of_queries(g_.dout, head, rows);
     for (int64_t i = 0; i < rows.size(); ++i) {
       offsets_[i] = *statistics[i] * kLog2E;
-      deltas_[i] = *deltas[i];
+      deltas_[i] = delta_of(o[i], dout[i], 0, p_.value_dim);
     }
   }
 
@@ -266,7 +261,7 @@ class BackwardPass {
   static_assert(kBand % kStripRows == 0);
 
   const AttentionProblem& p_;
-  const Gradients<T>& g_;
+  const operands::AttentionBackward<T>& g_;
   Keys keys_;
   Sums sums_;
   int64_t sequence_, kv_head_;
@@ -283,30 +278,23 @@ Work bind_attention_backward(Binding& call) {
   const int64_t units = p.units(), threads = call.pool().size();
   const int64_t parts = choose_parts(p, units, call.pool().parts_for(p.cost()));
 
-  // Sums that last for several rounds belong to their KV head, and others to their thread.
+  // Keys and sums that last for several rounds belong to their KV head, and others to their thread.
   const bool by_thread = parts == 1 && units > threads;
   const int64_t scratch = Pass::scratch_size(p), sums_size = Sums::size(p, parts);
   const int64_t sums_start = scratch * threads;
   const int64_t keys_start = sums_start + sums_size * (by_thread ? threads : units);
-  const int64_t deltas_start = keys_start + units * Pass::Keys::size(p);
-  call.reserve(deltas_start + op.statistics.size());
+  call.reserve(keys_start + Pass::Keys::size(p) * (by_thread ? threads : units));
 
   return [=](const Context& context) {
     float* workspace = context.workspace();
-    const Matrix<float> deltas{workspace + deltas_start, op.q.rows, p.heads, p.heads};
-    for_rows(context.pool, like(op.o), [&](int64_t row) {
-      for (int64_t head = 0; head < p.heads; ++head) {
-        deltas[row][head] = delta_of(op.o[row], op.dout[row], head, p.value_dim);
-      }
-    });
-    float* keys = workspace + keys_start;
-    Pass::Keys::pack_all(p, context.pool, op.k, op.v, keys);
-    const Gradients<T> gradients{op, deltas};
+    if (!by_thread) Pass::Keys::pack_all(p, context.pool, op.k, op.v, workspace + keys_start);
     for (int64_t round = 0; round < parts; ++round) {
       context.pool.share(units * parts, p.cost(), [&](int64_t task, int thread) {
         const int64_t unit = task / parts, owner = by_thread ? thread : unit;
         const Sums sums(p, parts, Scratch(workspace + sums_start + owner * sums_size));
-        Pass(p, gradients, unit, {p, keys, unit}, sums, Scratch(workspace + thread * scratch))
+        const typename Pass::Keys keys(p, workspace + keys_start, owner);
+        if (by_thread) keys.fill(p, op.k, op.v, unit, {0, p.key_length});
+        Pass(p, op, unit, keys, sums, Scratch(workspace + thread * scratch))
             .run({parts, round, task % parts});
       });
     }

@@ -92,7 +92,10 @@ HWY_NOINLINE void multiply_strip(Scalars a, const Matrix<float> b, Matrix<float>
                                  Prefetcher& ahead, const float* scales = nullptr) {
   constexpr int64_t kMultipliesPerLine = 1536;
   const int64_t lines = ceil_div(b.rows * kRows * kStrip, kMultipliesPerLine);
-  for (; c.rows >= kRows; c.rows -= kRows, c.data = c[kRows], a.data += kRows * a.row_stride) {
+  // Fewer than four rows leave the multipliers waiting, so eight go as four and four.
+  const int64_t spared = kRows == 6 && c.rows % kRows == 2 ? 8 : 0;
+  for (; c.rows >= kRows + spared;
+       c.rows -= kRows, c.data = c[kRows], a.data += kRows * a.row_stride) {
     ahead.fetch(lines);
     multiply_rows<kInto, kLane, kRows>(a, b, c, scales);
   }
