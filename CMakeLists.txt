@@ -3,6 +3,7 @@ project(sennit LANGUAGES C CXX)
 
 option(SENNIT_PYTHON "Build the Python extension" ON)
 option(SENNIT_CUDA "Build the CUDA plug-in, where nvcc is found" ON)
+option(SENNIT_UNITY "Compile several sources at once, which takes half the time" ON)
 option(SENNIT_TESTS "Build the C++ tests" OFF)
 option(SENNIT_WERROR "Treat warnings as errors" OFF)
 set(SENNIT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")

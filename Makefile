@@ -39,10 +39,10 @@ CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -name '*.cpp
   -o -name '*.cu' -o -name '*.cuh')
 # cuDNN's frontend would take minutes to check, and without CUDA its users cannot be.
 NEED_CUDA = csrc/device/cuda/% csrc/comm/nccl/% tests/cuda/%
-UNCHECKED = $(if $(wildcard build/tests/cuda),%/cudnn_graph.cpp,$(NEED_CUDA))
+UNCHECKED = $(if $(wildcard build/lint/tests/cuda),%/cudnn_graph.cpp,$(NEED_CUDA))
 TIDY_FILES = $(filter-out $(UNCHECKED),$(filter %.cpp,$(CXX_FILES)))
 # The Eigen products and the fuzz targets are checked too, though this build leaves them out.
-TIDY = clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics \
+TIDY = clang-tidy -p build/lint --quiet --extra-arg=-fno-caret-diagnostics \
   --extra-arg=-isystem/usr/include/eigen3 --extra-arg=-I$(CURDIR)/tests/cpp
 STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
@@ -51,7 +51,7 @@ export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
 .PHONY: all core configure-tests test test-interop bench sanitize fuzz demo lint format reference
-.PHONY: digests
+.PHONY: digests configure-lint
 .PHONY: gpu-bundle gpu-check clean checkers
 .NOTPARALLEL:
 
@@ -125,7 +125,11 @@ demo: $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so.1),all,core)
 checkers: .venv/.installed
 	third_party/install.sh --lint
 
-lint: checkers configure-tests
+# clang-tidy takes each source by itself, which also shows that it includes all that it needs.
+configure-lint: .venv/.installed
+	$(subst -B build,-B build/lint,$(CONFIGURE)) -DSENNIT_TESTS=ON -DSENNIT_UNITY=OFF
+
+lint: checkers configure-lint
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -8,6 +8,7 @@ function(sennit_library name)
   add_library(sennit_${name} STATIC ${sources})
   target_include_directories(sennit_${name} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(sennit_${name} PUBLIC fmt::fmt ${ARG_USES} PRIVATE ${ARG_LINKS})
+  set_target_properties(sennit_${name} PROPERTIES UNITY_BUILD ${SENNIT_UNITY})
 endfunction()
 
 sennit_library(core)

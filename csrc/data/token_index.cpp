@@ -11,19 +11,19 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::string_view kMmapMagic = "MMIDIDX\0\0"sv, kCachedMagic = "TNTIDX\0\0"sv;
-constexpr std::string_view kRemedy = "copy the data again, or make it with `sennit prepare`";
+constexpr std::string_view kIndexRemedy = "copy the data again, or make it with `sennit prepare`";
 
 }  // namespace
 
 TokenIndex::TokenIndex(const std::string& path, const File& data, std::int64_t probes)
-    : path_(path), file_(File::open_input(path, kRemedy)), size_(file_->size()) {
+    : path_(path), file_(File::open_input(path, kIndexRemedy)), size_(file_->size()) {
   read_header();
   check_against(data, probes);
   use_map();
 }
 
 TokenIndex::TokenIndex(const std::string& path)
-    : path_(path), file_(File::open_input(path, kRemedy)), size_(file_->size()) {
+    : path_(path), file_(File::open_input(path, kIndexRemedy)), size_(file_->size()) {
   use_map();
   read_header();
 }
@@ -52,7 +52,7 @@ void TokenIndex::read_header() {
 }
 
 void TokenIndex::reject(std::string_view problem) const {
-  refuse("{} {}; {}", path_, problem, kRemedy);
+  refuse("{} {}; {}", path_, problem, kIndexRemedy);
 }
 
 /// The arrays are misaligned, so values are copied out.

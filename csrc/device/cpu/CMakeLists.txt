@@ -2,7 +2,9 @@
 # that repeat each other's arithmetic.
 target_compile_options(sennit_device PRIVATE -ffp-contract=off)
 
-# Each SIMD target compiles every kernel once more. These are AVX-512, AVX2, Neon and a baseline.
+# Each SIMD target compiles every kernel once more, by including its file again. These are AVX-512,
+# AVX2, Neon and a baseline.
+set_target_properties(sennit_device PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(sennit_device PRIVATE
   "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
 

@@ -11,11 +11,11 @@
 namespace sennit::ops {
 namespace {
 
-enum Input : std::uint8_t { kX, kWeight, kPositions };
+enum ConvolutionInput : std::uint8_t { kX, kWeight, kPositions };
 
 constexpr std::int64_t kMostTaps = 64;
 
-const Op input_gradient = {
+const Op conv_input_gradient = {
     .name = "causal_conv_input_gradient",
     .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
       const std::int64_t length = a.get("seq_len");
@@ -23,7 +23,7 @@ const Op input_gradient = {
     },
 };
 
-const Op weight_gradient = {
+const Op conv_weight_gradient = {
     .name = "causal_conv_weight_gradient",
     .shape = [](const Shapes& in, const Attributes& a) -> Shapes {
       return {{DType::f32, in[0].cols, a.get("taps")}};
@@ -105,8 +105,10 @@ const Op causal_conv = {
     .gradient =
         [](Backward& b) {
           const Attributes a = b.attributes().with("taps", b.graph.shape(b.x(kWeight)).cols);
-          b.give(kX, b.graph.apply(input_gradient, {b.dy(), b.x(kWeight), b.x(kPositions)}, a));
-          b.give(kWeight, b.graph.apply(weight_gradient, {b.dy(), b.x(kX), b.x(kPositions)}, a));
+          b.give(kX,
+                 b.graph.apply(conv_input_gradient, {b.dy(), b.x(kWeight), b.x(kPositions)}, a));
+          b.give(kWeight,
+                 b.graph.apply(conv_weight_gradient, {b.dy(), b.x(kX), b.x(kPositions)}, a));
         },
 };
 

@@ -15,7 +15,7 @@
 namespace sennit::ops {
 namespace {
 
-enum Input : std::uint8_t { kQ, kK, kV, kLogDecay, kBeta, kInputs };
+enum DeltaInput : std::uint8_t { kQ, kK, kV, kLogDecay, kBeta, kInputs };
 
 /// Its exponential is 0, and yet it is finite, as `debug.check_finite` wants.
 constexpr double kForgetsAll = -1e4;
@@ -94,7 +94,7 @@ void shard_delta_rule(Sharder& s) {
   // Where the context ranks cannot each have heads of their own, neighbours repeat the same ones.
   int parts = s.context.size;
   while (s.context.size % parts != 0 || !can_share(own_heads, own_keys, parts)) --parts;
-  for (const Input input : {kQ, kK, kV, kLogDecay, kBeta}) {
+  for (const DeltaInput input : {kQ, kK, kV, kLogDecay, kBeta}) {
     const auto key_parts = static_cast<int>(std::min<std::int64_t>(parts, own_keys));
     in[input] = to_whole_sequences(s, in[input], input <= kK ? key_parts : parts);
   }

@@ -161,11 +161,12 @@ class TileUpdater::Visit {
     const auto [all_scalars, sum_squares] =
         updater_.step_inputs(tile_.processor, rule, runs_if_ == kIfGuessing);
     for (const UniformRun& run : runs) {
-      const auto part = [&](const Store& store, Access access) {
+      const auto part = [elements = run.elements, rows = run.rows](const Store& store,
+                                                                   Access access) {
         if (!store) return Operand{};
-        Operand operand = store.at(run.elements, access);
-        operand.view.shape.rows = run.rows;
-        operand.view.stride = operand.view.shape.cols = run.elements.size() / run.rows;
+        Operand operand = store.at(elements, access);
+        operand.view.shape.rows = rows;
+        operand.view.stride = operand.view.shape.cols = elements.size() / rows;
         return operand;
       };
       const std::int64_t first =
