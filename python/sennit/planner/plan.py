@@ -18,7 +18,7 @@ _LAYOUTS_SHOWN = 10
 _MOST_RANKS = 1 << 20
 _MIB = 1 << 20
 # The median and the 90th percentile of a step time's error, as docs/planning.md measures them.
-_GPU_ERROR = {"median": 0.09, "p90": 0.3}
+_GPU_ERROR = {"median": 0.08, "p90": 0.29}
 _CPU_ERROR = {"median": 0.035, "p90": 0.08}
 
 Plan = dict[str, Any]

@@ -3,18 +3,18 @@ device:
   kind: cuda
   architecture: 80
   memory: 78GiB
-  spread: 0.0348
+  spread: 0.0454
   speeds:
     - precision: bf16
       peak_tflops: 312
       bandwidth: 1600GB
       launch_us: 5
       kernels:
-        - {match: "linear*", tflops: 227, half: [54.9, 54.9, 54.9], tile: 64}
+        - {match: "linear*", tflops: 241, half: [47.8, 47.8, 47.8], tile: 64}
         # Sennit's own kernels are estimated from their machine code.
         - {match: "grouped_linear*", tflops: 190, half: [64, 64, 64], tile: 64}
         - {match: "attention*_fp32", tflops: 5}
-        - {match: "attention*", tflops: 91.4, half: [2048, 32, 0], tile: 32} # fitted
+        - {match: "attention*", tflops: 82.9, half: [2048, 32, 0], tile: 32} # fitted
         - {match: "delta_rule*", tflops: 50} # a guess
         - {match: adamw, bandwidth: 1600GB}
     - precision: fp32

@@ -3,14 +3,14 @@ device:
   kind: cuda
   architecture: 90
   memory: 78GiB
-  spread: 0.0085
+  spread: 0.00685
   speeds:
     - precision: bf16
       peak_tflops: 989
-      bandwidth: 2290GB
+      bandwidth: 2380GB
       launch_us: 4
       kernels:
-        - {match: "linear*", tflops: 705, half: [54, 54, 54], tile: 64}
+        - {match: "linear*", tflops: 679, half: [32.1, 32.1, 32.1], tile: 64}
         # Sennit's own kernels are estimated from their machine code.
         - {match: "grouped_linear*", tflops: 400, half: [64, 64, 64], tile: 64}
         - {match: "attention*_tensor_core", tflops: 280, half: [256, 32, 0], tile: 64}
@@ -20,8 +20,8 @@ device:
         - {match: "attention*", tflops: 820, half: [600, 32, 0], tile: 32}
         # These three are guesses.
         - {match: "delta_rule*", tflops: 100}
-        - {match: "fp8_*", tflops: 1350, half: [128, 128, 128], tile: 128}
-        - {match: "quantize*", bandwidth: 1580GB}
+        - {match: "fp8_*", tflops: 1300, half: [128, 128, 128], tile: 128}
+        - {match: "quantize*", bandwidth: 1650GB}
         - {match: adamw, bandwidth: 3000GB}
     - precision: fp32
       peak_tflops: 67
