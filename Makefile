@@ -80,7 +80,7 @@ configure-tests: .venv/.installed
 test: all configure-tests
 	third_party/install.sh --test
 	cmake --build build -j $(JOBS)
-	ctest --test-dir build --output-on-failure --timeout 600
+	ctest --test-dir build --output-on-failure --timeout 600 -j $(JOBS)
 	$(BIN)/pytest
 
 test-interop: core

@@ -175,8 +175,7 @@ CompiledBlock compile(const Model& model, const Signature& block, const BlockOpt
   Phases phases = order_phases(both, options.keep, options.split_backward);
   for (std::vector<int>& phase : phases) order_transfers(both.graph, phase);
   if (options.overlapped.contains(MeshAxis::tensor) &&
-      overlap_tensor_collectives(both.graph, phases, options.place.tensor(),
-                                 options.least_piece_rows)) {
+      overlap_tensor_collectives(both, phases, options.place.tensor(), options.least_piece_rows)) {
     compiled.in_pieces = compiled.in_pieces.with(MeshAxis::tensor);
   }
   compiled.routines = lower(alias_values(both, phases), options.row_padding);

@@ -9,9 +9,9 @@
 //     y = reduce_scatter(terms) ->  y = sum_segments(linear(h0, down), a and b)
 //
 // Each term goes straight to the rank that sums it, in fp32. Without sequence parallelism, each
-// piece is all-reduced beside the next one's matmul. In FP8 each piece is quantised by itself. Two
-// ranks could hide a transfer behind only half of a matmul, so there each one's rows are two
-// pieces.
+// piece is all-reduced beside the next one's matmul. In FP8 each piece is quantised by itself. With
+// two ranks, half of a matmul would hide too little, so each one's rows are two pieces. In the
+// backward pass, a weight's gradient that hides nothing else runs beside the collective too.
 
 #include "graph/tensor_overlap.h"
 
@@ -28,9 +28,14 @@ enum Fp8Input : std::uint8_t { kCodes, kWeightCodes, kScales, kWeightScales, kBi
 
 class CollectiveCutter {
  public:
-  CollectiveCutter(Graph& graph, const Phases& phases, std::vector<int>& phase,
+  CollectiveCutter(Differentiated& block, const Phases& phases, std::vector<int>& phase,
                    const AxisPlace& tensor, std::int64_t least_rows)
-      : graph_(graph), phases_(phases), phase_(phase), tensor_(tensor), least_rows_(least_rows) {}
+      : graph_(block.graph),
+        input_gradients_(block.input_gradients),
+        phases_(phases),
+        phase_(phase),
+        tensor_(tensor),
+        least_rows_(least_rows) {}
 
   void run() {
     const std::vector<int> exposed = find_exposed();
@@ -59,7 +64,8 @@ class CollectiveCutter {
   }
 
   std::int64_t count_readers(ValueId value) const {
-    std::int64_t count = std::ranges::count(graph_.outputs, value);
+    std::int64_t count =
+        std::ranges::count(graph_.outputs, value) + std::ranges::count(input_gradients_, value);
     for (const std::vector<int>& phase : phases_) {
       for (const int index : phase) count += std::ranges::count(node(index).inputs, value);
     }
@@ -267,6 +273,7 @@ class CollectiveCutter {
   }
 
   Graph& graph_;
+  const std::vector<ValueId>& input_gradients_;
   const Phases& phases_;
   std::vector<int>& phase_;
   const AxisPlace tensor_;
@@ -275,13 +282,13 @@ class CollectiveCutter {
 
 }  // namespace
 
-bool overlap_tensor_collectives(Graph& graph, Phases& phases, const AxisPlace& tensor,
+bool overlap_tensor_collectives(Differentiated& block, Phases& phases, const AxisPlace& tensor,
                                 std::int64_t least_rows) {
-  const std::size_t nodes = graph.nodes.size();
+  const std::size_t nodes = block.graph.nodes.size();
   for (std::vector<int>& phase : phases) {
-    CollectiveCutter(graph, phases, phase, tensor, least_rows).run();
+    CollectiveCutter(block, phases, phase, tensor, least_rows).run();
   }
-  return graph.nodes.size() > nodes;
+  return block.graph.nodes.size() > nodes;
 }
 
 }  // namespace sennit

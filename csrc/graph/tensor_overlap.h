@@ -10,7 +10,7 @@ namespace sennit {
 /// Cuts each tensor collective that no other compute hides, together with its matmul, into pieces
 /// of rows. One whose pieces would have fewer than `least_rows` rows stays whole.
 /// Returns whether any was cut.
-bool overlap_tensor_collectives(Graph& graph, Phases& phases, const AxisPlace& tensor,
+bool overlap_tensor_collectives(Differentiated& block, Phases& phases, const AxisPlace& tensor,
                                 std::int64_t least_rows);
 
 }  // namespace sennit

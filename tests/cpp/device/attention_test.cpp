@@ -151,6 +151,10 @@ TEST_CASE("threads share a KV head, whatever its mask hides") {
   check_attention(AttentionCase{1, 200, 3, 1, 8}.at(301).packed({250, 97, 3}).capped(4));
 }
 
+TEST_CASE("where KV heads are many, each thread takes whole ones") {
+  check_attention(AttentionCase{4, 101, 6, 3, 8}.with_values(4).at(6, 3).packed({70, 31}));
+}
+
 TEST_CASE("attention rescales its sums when later keys score higher") {
   check_attention(AttentionCase{1, 300, 1, 1, 8}.sharp(20), [](AttentionInputs& in) {
     for (int64_t row = 0; row < 150; ++row) in.k(row, 0) = in.k(row, 1) = in.k(row, 2) = 0;

@@ -368,7 +368,7 @@ TEST_CASE("a mistake of sharding names the author's line") {
                     ops::attention, {x, x, x, kNone, kNone, kNone},
                     {{"head_dim", 16}, {"scale", 1}, {"window", 0}, {"rate", 0}, {"site", 0}});
               }),
-      mentions("model.py:1: attention on 4 tensor ranks") && mentions("cannot be shared"));
+      mentions("model.py:1: attention on 4 tensor ranks") && mentions("cannot be split"));
   CHECK_THAT(
       refusal(
           4,
