@@ -1,6 +1,6 @@
 """A small model of today's kind: linear attention, gated attention, experts, muP, and two heads.
 
-sennit prepare docs -o data/docs
+sennit prepare docs/*.md -o data/docs
 sennit train examples/modern.yaml -n 4
 """
 

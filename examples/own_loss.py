@@ -1,6 +1,6 @@
 r"""A model with a loss of its own: label smoothing and a z-loss, over GeGLU blocks with QK norm.
 
-sennit prepare docs -o data/docs
+sennit prepare docs/*.md -o data/docs
 sennit train examples/relu_squared.yaml run.dir=runs/own_loss parallel=null \
     model.family=examples/own_loss.py:Smoothed model.args=null
 """

@@ -1,6 +1,6 @@
 # Tensor 2 x pipeline 2 x ZeRO-3 over the rest. From the repository's root:
 #
-#   sennit prepare docs -o data/docs
+#   sennit prepare docs/*.md -o data/docs
 #   sennit train examples/relu_squared.yaml -n 8
 #   sennit generate runs/relu_squared --model examples/relu_squared.py:ReluSquared --prompt "The "
 model:

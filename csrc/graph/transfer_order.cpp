@@ -99,8 +99,8 @@ class TransferOrder {
   std::int64_t work_within(Place begin, Place end) const {
     return std::count_if(begin, end, [&](int index) {
       const Node& node = graph_.nodes[index];
-      return node.op->flops != nullptr && !node.provenance.round.overflows() &&
-             graph_.made_by(ops::fill, node.inputs[1]) == nullptr;
+      const bool sums = node.op->is_matmul && graph_.made_by(ops::fill, node.inputs[1]) != nullptr;
+      return node.op->flops != nullptr && !sums && !node.provenance.round.overflows();
     });
   }
 

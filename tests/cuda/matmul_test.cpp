@@ -51,12 +51,13 @@ int64_t products_in(const cuda::Matmul& matmul) {
 TEST_CASE("each bf16 matmul of three published models has the alignment of tensor cores") {
   const auto& [name, shape] = GENERATE(from_range(kModels));
   const int tensor = GENERATE(1, 2, 3);
+  const bool overlaps = GENERATE(false, true);
   if (shape.heads % tensor != 0 || shape.kv_heads % tensor != 0) return;
   INFO(name << " on " << tensor << " tensor ranks");
   const Model model = make_model(shape);
   const Config config{.data = {.seq_len = 960},
                       .train = {.global_batch = 20, .micro_batch = 20},
-                      .parallel = {.tensor = tensor}};
+                      .parallel = {.tensor = tensor, .overlap = overlaps}};
   const Compiler compiler(model, resolve_layout(model, config, tensor, cuda_target(config.run)), {},
                           Purpose::train, tensor - 1);
   const Program program = compiler.link(0);
@@ -82,7 +83,9 @@ TEST_CASE("each bf16 matmul of three published models has the alignment of tenso
     CHECK(cut.blocks.size() <= (is_odd ? 2 : 1));
     CHECK(in_place >= products_in(whole) - (is_odd ? products_in(whole) / 2000 : 0));
   }
-  CHECK(matmuls == 3 * 4 + 3 * 3);
+  // Six of a layer's matmuls may be cut.
+  const int pieces = !overlaps ? 1 : tensor == 2 ? 4 : tensor;
+  CHECK(matmuls == 3 * 4 + 3 * 3 + 6 * (pieces - 1));
 }
 
 TEST_CASE("blocks of any matmul cover it, within a bounded workspace") {

@@ -16,7 +16,7 @@ def with_the_examples(workspace):
 
 def test_a_model_of_ones_own_trains_under_all_three_axes(capsys):
     train = ["train", "examples/relu_squared.yaml", "train.stop_at=5", "run.threads=1"]
-    assert main(["prepare", str(ROOT / "docs"), "-o", "data/docs"]) == 0
+    assert main(["prepare", str(ROOT / "docs" / "*.md"), "-o", "data/docs"]) == 0
     assert "tensor 2 (sequence parallel), ZeRO 3" in run_sennit(*train, "-n", "8").stdout
     assert main([*train, "run.dir=alone", "parallel=null"]) == 0
     ours, alone = (
@@ -34,7 +34,7 @@ def test_a_model_of_ones_own_trains_under_all_three_axes(capsys):
 
 
 def test_a_loss_of_ones_own_falls_and_is_logged():
-    assert main(["prepare", str(ROOT / "docs"), "-o", "data/docs"]) == 0
+    assert main(["prepare", str(ROOT / "docs" / "*.md"), "-o", "data/docs"]) == 0
     own = ["model.family=examples/own_loss.py:Smoothed", "model.args=null", "parallel=null"]
     short = ["train.stop_at=5", "run.threads=1", "run.dir=own"]
     assert main(["train", "examples/relu_squared.yaml", *own, *short]) == 0

@@ -186,6 +186,7 @@ def test_a_large_jobs_copy_is_small_and_takes_its_layout(name, ranks, precision)
         stages=axes["pipeline"] * config["parallel.virtual_stages"],
         micro_batch=1,
         micro_batches=config["train.global_batch"] // data,
+        overlaps=True,
         groups={axis: [0] * size for axis, size in axes.items()},
     )
     sizes = shrink(job)
@@ -286,4 +287,4 @@ def test_a_wrong_sum_and_a_dropped_wait_fail_a_job_that_else_passes(on_harness):
     assert "at step 1, the gradient of head.out.weight is off" in wrong_sum.splitlines()[-1]
     assert re.search(r"^copies .* head.out.weight on rank \d \(host ", stray, re.MULTILINE)
     for said in (wrong_sum, stray, dropped_wait):
-        assert said.splitlines()[-1].startswith("Error: this job does not give one CPU rank's")
+        assert said.splitlines()[-1].startswith("Error: this job does not match a single CPU rank")

@@ -115,7 +115,7 @@ void check_norm_backward(Shape shape) {
 
 TEST_CASE("norm_backward gives the gradients of input, gain and bias") {
   for_shapes([](Shape shape) {
-    if (shape.cols == 1) shape.cols = 3;  // the gradient of one feature is all cancellation
+    if (shape.cols == 1) shape.cols = 7;  // the gradient of very few features is cancellation
     check_norm_backward(shape);
   });
   // On a GPU, these rows take part of a warp, two warps, and a block, for several turns each.

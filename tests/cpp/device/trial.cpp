@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "catch.h"
 #include "core/fp8.h"
@@ -152,9 +153,12 @@ Values constant(Shape shape, double value) {
 }
 
 Values noise(Shape shape, double deviation, double mean) {
-  static std::uint64_t drawn = 0;
+  // Each test has a stream of its own, so that a new test changes no other's numbers.
+  static std::map<random::Key, std::uint64_t> draws;
+  const random::Key key = random::fold(0, Catch::getResultCapture().getCurrentTestName());
+  std::uint64_t& drawn = draws[key];
   return tabulate(shape, [&](int64_t, int64_t) {
-    return rounded(shape.dtype, mean + deviation * random::normal(0, drawn++));
+    return rounded(shape.dtype, mean + deviation * random::normal(key, drawn++));
   });
 }
 
