@@ -22,8 +22,7 @@ std::optional<std::string> doubt_fp8(const Job& job, const Cluster& cluster, dou
   if (!other || *other >= kFp8Gain * seconds) return std::nullopt;
   return fmt::format(
       "FP8 is only {:.2f} times as fast as bf16 here, because the layers' matmuls are small or "
-      "take "
-      "little of the step; use run.precision=bf16",
+      "take little of the step; use run.precision=bf16",
       *other / seconds);
 }
 

@@ -8,12 +8,14 @@
 namespace sennit {
 namespace {
 
+bool routes_tokens(const Model& model) { return model.has_experts() || !model.routers.empty(); }
+
 /// Under sequence parallelism, and wherever they route tokens, the tensor ranks take equal parts of
 /// a micro-batch.
 bool splits_evenly(const Model& model, const Layout& layout, int micro_batch) {
   const std::int64_t tokens = std::int64_t{micro_batch} * layout.own_length();
   return tokens % layout.mesh.size(MeshAxis::tensor) == 0 ||
-         !(layout.sequence || model.has_experts() || !model.routers.empty());
+         !(layout.sequence || routes_tokens(model));
 }
 
 /// What `auto` may come to, smallest first: the sizes that are no more than the device takes, and
@@ -63,7 +65,7 @@ int choose_micro_batch(const Model& model, const Config& config, const Layout& l
         chosen, share, mesh.size(kDataAxes));
   }
   if (!splits_evenly(model, layout, chosen)) {
-    const bool routes = model.has_experts() || !model.routers.empty();
+    const bool routes = routes_tokens(model);
     refuse(
         "{} cannot share a micro-batch's {} tokens equally among {} tensor ranks; change "
         "data.seq_len or train.micro_batch{}",
