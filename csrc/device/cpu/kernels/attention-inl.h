@@ -21,13 +21,19 @@ inline Range block_of(int64_t index, int64_t length, int64_t size = kBlock) {
   return {index * size, std::min((index + 1) * size, length)};
 }
 
-/// One head of one sequence: a row for each position.
+/// One head, numbered through all the sequences: a row for each position.
 template <class T>
-Matrix<T> head_of(const Matrix<T>& all, int64_t sequences, int64_t heads, int64_t sequence,
-                  int64_t head) {
+Matrix<T> head_of(const Matrix<T>& all, int64_t sequences, int64_t heads, int64_t head) {
   const int64_t length = all.rows / sequences, dim = all.cols / heads;
-  return all.block(sequence * length, head * dim, length, dim);
+  return all.block(head / heads * length, head % heads * dim, length, dim);
 }
+
+/// A block of the queries of one head. A *unit* is one KV head of one sequence, and its *members*
+/// are the query heads that use it.
+struct Task {
+  int64_t unit, member;
+  Range rows;
+};
 
 /// What the forward and the backward pass share.
 struct AttentionProblem : operands::AttentionSettings {
@@ -36,17 +42,21 @@ struct AttentionProblem : operands::AttentionSettings {
   /// In elements of streaming work.
   int64_t cost() const { return int64_t{sequences} * length * heads * dim * key_length / 16; }
 
-  template <class T>
-  Matrix<T> query_head(const Matrix<T>& all, int64_t sequence, int64_t head) const {
-    return head_of(all, sequences, heads, sequence, head);
-  }
-  template <class T>
-  Matrix<T> kv_head(const Matrix<T>& all, int64_t sequence, int64_t head) const {
-    return head_of(all, sequences, heads / group, sequence, head);
-  }
-
-  /// A unit is one KV head of one sequence.
   int64_t units() const { return int64_t{sequences} * heads / group; }
+  /// Within its sequence.
+  int64_t head_number(const Task& task) const { return (task.unit * group + task.member) % heads; }
+
+  /// Some rows of a unit's KV head, and those of a task. Past the last unit there are none.
+  template <class T>
+  Matrix<T> keys_of(const Matrix<T>& all, int64_t unit, Range rows) const {
+    if (unit >= units()) return {};
+    return rows_of(head_of(all, sequences, heads / group, unit), rows);
+  }
+  template <class T>
+  Matrix<T> queries_of(const Matrix<T>& all, const Task& task) const {
+    if (task.unit >= units()) return {};
+    return rows_of(head_of(all, sequences, heads, task.unit * group + task.member), task.rows);
+  }
 
   int64_t query_blocks = ceil_div(length, kBlock), key_blocks = ceil_div(key_length, kBlock);
   /// A dot product times this is a score, or what a soft cap's tanh takes.
@@ -64,6 +74,9 @@ struct PackedKeys {
            (kKeysTwice ? down(p.dim) : 0);
   }
 
+  /// Whether the second-level cache keeps them from one block of queries to the next.
+  static bool stay_cached(const AttentionProblem& p) { return size(p) <= kCachedFloats; }
+
   /// Fills `all`, which has space for every unit.
   template <class T>
   static void pack_all(const AttentionProblem& p, const ThreadPool& pool, const Matrix<T>& k,
@@ -77,10 +90,7 @@ struct PackedKeys {
   template <class T>
   void fill(const AttentionProblem& p, const Matrix<T>& all_k, const Matrix<T>& all_v, int64_t unit,
             Range keys) const {
-    const int64_t kv_heads = p.heads / p.group;
-    const auto own = [&](const Matrix<T>& x) {
-      return rows_of(p.kv_head(x, unit / kv_heads, unit % kv_heads), keys);
-    };
+    const auto own = [&](const Matrix<T>& x) { return p.keys_of(x, unit, keys); };
     const Range lanes = lanes_of<kLane>(keys);
     pack_across<kLane>(own(all_k), rows_of(k_across, keys));
     if (kKeysTwice) pack_down<kLane>(own(all_k), rows_of(k_down, lanes));
@@ -102,6 +112,7 @@ struct PackedKeys {
   Matrix<float> v;
 
  private:
+  static constexpr int64_t kCachedFloats = 64 * 1024;
   static constexpr bool kKeysTwice = kBackward && kLane == Lane::pair;
   static int64_t in_lanes(int64_t numbers) { return ceil_div(numbers, kPerLane<kLane>); }
 };
@@ -111,8 +122,8 @@ struct PackedKeys {
 template <int64_t kSize>
 class QueryBlock {
  public:
-  QueryBlock(const AttentionProblem& p, int64_t sequence, int64_t head, int64_t index)
-      : rows(block_of(index, p.length, kSize)), dropout_(p.dropout) {
+  QueryBlock(const AttentionProblem& p, const Task& task) : rows(task.rows), dropout_(p.dropout) {
+    const int64_t sequence = task.unit * p.group / p.heads, head = p.head_number(task);
     for (int64_t i = 0; i < kSize; ++i) {
       first_keys_[i] = p.mask.first_key(sequence, rows.begin + i);
       last_keys_[i] = p.mask.last_key(rows.begin + i);

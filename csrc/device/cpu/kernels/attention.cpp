@@ -27,38 +27,40 @@ class ForwardPass {
            Scratch::size(p.dim + p.value_dim, kQueries);
   }
 
-  ForwardPass(const AttentionProblem& p, const operands::Attention<T>& op, int64_t sequence,
-              int64_t head, int64_t block, const Keys& keys, Scratch scratch)
+  ForwardPass(const AttentionProblem& p, const operands::Attention<T>& op, const Task& task,
+              const Keys& keys, Scratch scratch)
       : p_(p),
-        queries_(p, sequence, head, block),
+        queries_(p, task),
         keys_(keys),
-        q_(p.query_head(op.q, sequence, head)),
-        o_(rows_of(p.query_head(op.o, sequence, head), queries_.rows)),
-        statistics_(rows_of(p.query_head(op.statistics, sequence, head), queries_.rows)),
+        q_(p.queries_of(op.q, task)),
+        o_(p.queries_of(op.o, task)),
+        statistics_(p.queries_of(op.statistics, task)),
         spare_(scratch.take(kQueries, std::max(p.dim, p.value_dim))),
         q_columns_(scratch.take(p.dim, kQueries)),
         o_columns_(scratch.take(p.value_dim, kQueries)) {
     // A sink is a first score, whose value is 0.
-    const float sink = op.sinks ? to_float(op.sinks[0][head]) * kLog2E : -kInfinity;
+    const float sink = op.sinks ? to_float(op.sinks[0][p.head_number(task)]) * kLog2E : -kInfinity;
     std::fill_n(peaks_, kQueries, std::max(sink, kLowest));
     std::fill_n(sums_, kQueries, sink == -kInfinity ? 0 : 1);
   }
 
-  void run() {
+  /// `later` has the rows that the thread's next task begins with.
+  void run(Prefetcher later) {
     const Range rows = queries_.rows;
-    transpose(pack_across<kLane>(rows_of(q_, rows), spare_), q_columns_);
+    transpose(pack_across<kLane>(q_, spare_), q_columns_);
     std::fill(o_columns_.data, o_columns_[p_.value_dim], 0.0F);
 
+    later.add(o_);
     for (int64_t block = queries_.keys().begin / kBlock; !queries_.keys_in(block).empty();
          ++block) {
-      Prefetcher ahead;
-      if (const Range next = queries_.keys_in(block + 1); !next.empty()) {
-        ahead.add(rows_of(keys_.k_across, next)).add(rows_of(keys_.v, lanes_of<kLane>(next)));
+      const Range next = queries_.keys_in(block + 1);
+      if (next.empty() || Keys::stay_cached(p_)) {
+        attend(queries_.keys_in(block), later);
       } else {
-        const Range next_task{std::max<int64_t>(rows.begin - kQueries, 0), rows.begin};
-        ahead.add(o_).add(rows_of(q_, next_task));
+        Prefetcher ahead;
+        ahead.add(rows_of(keys_.k_across, next)).add(rows_of(keys_.v, lanes_of<kLane>(next)));
+        attend(queries_.keys_in(block), ahead);
       }
-      attend(queries_.keys_in(block), ahead);
     }
 
     for (int64_t strip = 0; strip < rows.size(); strip += kStrip) {
@@ -145,7 +147,12 @@ Work bind_attention(Binding& call) {
   const AttentionProblem p(op.settings);
   const int64_t threads = call.pool().size(), scratch = Pass::scratch_size(p),
                 keys_start = scratch * threads;
-  const int64_t blocks = ceil_div(p.length, kQueries);
+  const int64_t blocks = ceil_div(p.length, kQueries), unit_tasks = p.group * blocks;
+  // A head's blocks are neighbours, which keeps its keys in the cache. The longest go first.
+  const auto task_at = [=](int64_t index) -> Task {
+    return {index / unit_tasks, index % unit_tasks / blocks,
+            block_of(blocks - 1 - index % blocks, p.length, kQueries)};
+  };
   // Where there are enough units to keep the threads even, each one's keys stay in one cache.
   if (p.units() >= 4 * threads) {
     call.reserve(keys_start + threads * Pass::Keys::size(p));
@@ -153,12 +160,18 @@ Work bind_attention(Binding& call) {
       context.pool.share(p.units(), p.cost(), [&](int64_t unit, int thread) {
         const typename Pass::Keys keys(p, context.workspace() + keys_start, thread);
         keys.fill(p, op.k, op.v, unit, {0, p.key_length});
-        for (int64_t head = unit * p.group; head < (unit + 1) * p.group; ++head) {
-          for (int64_t block = blocks; block-- > 0;) {
-            Pass(p, op, head / p.heads, head % p.heads, block, keys,
-                 Scratch(context.workspace() + thread * scratch))
-                .run();
+        const int64_t next_unit = unit + threads;  // while the threads keep in step
+        for (int64_t i = 0; i < unit_tasks; ++i) {
+          const int64_t index = unit * unit_tasks + i;
+          const Task next = task_at(i + 1 < unit_tasks ? index + 1 : next_unit * unit_tasks);
+          const Range share = part_of(p.key_length, unit_tasks, i);
+          Prefetcher later;
+          later.add(p.queries_of(op.q, next));
+          if (Pass::Keys::stay_cached(p)) {
+            later.add(p.keys_of(op.k, next_unit, share)).add(p.keys_of(op.v, next_unit, share));
           }
+          Pass(p, op, task_at(index), keys, Scratch(context.workspace() + thread * scratch))
+              .run(later);
         }
       });
     };
@@ -167,12 +180,10 @@ Work bind_attention(Binding& call) {
   return [=](const Context& context) {
     float* keys = context.workspace() + keys_start;
     Pass::Keys::pack_all(p, context.pool, op.k, op.v, keys);
-    // A head's blocks are neighbours, which keeps its keys in the cache. The longest go first.
-    context.pool.share(blocks * p.sequences * p.heads, p.cost(), [&](int64_t task, int thread) {
-      const int64_t head = task / blocks, block = blocks - 1 - task % blocks;
-      Pass(p, op, head / p.heads, head % p.heads, block, {p, keys, head / p.group},
-           Scratch(context.workspace() + thread * scratch))
-          .run();
+    context.pool.share(p.units() * unit_tasks, p.cost(), [&](int64_t index, int thread) {
+      const Task task = task_at(index);
+      Pass(p, op, task, {p, keys, task.unit}, Scratch(context.workspace() + thread * scratch))
+          .run(Prefetcher().add(p.queries_of(op.q, task_at(index + threads))));
     });
   };
 }

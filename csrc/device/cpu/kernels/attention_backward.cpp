@@ -98,8 +98,7 @@ class BackwardPass {
         g_(g),
         keys_(keys),
         sums_(sums),
-        sequence_(unit / (p.heads / p.group)),
-        kv_head_(unit % (p.heads / p.group)),
+        unit_(unit),
         q_(scratch.take(kBlock, p.dim)),
         dout_(scratch.take(kBlock, p.value_dim)),
         q_columns_(scratch.take(keys.k_across.cols, kBlock)),
@@ -109,7 +108,8 @@ class BackwardPass {
         weights_across_(kLane == Lane::pair ? scratch.take(kBlock, kBlock / 2) : weights_),
         dscores_across_(kLane == Lane::pair ? scratch.take(kBlock, kBlock / 2) : dscores_) {}
 
-  void run(const Turn& turn) {
+  /// `next_unit` is the one that the thread will likely take next.
+  void run(const Turn& turn, int64_t next_unit) {
     const auto for_keys = [&](const auto& body) {
       for (int64_t j = turn.key_block_from(0); j < p_.key_blocks; j += turn.parts) {
         body(block_of(j, p_.key_length));
@@ -123,66 +123,76 @@ class BackwardPass {
     }
     for (int64_t member = 0; member < p_.group; ++member) {
       for (int64_t block = 0; block < p_.query_blocks; ++block) {
-        if (turn.has_queries(member, block)) run_queries(turn, member, block);
+        if (!turn.has_queries(member, block)) continue;
+        run_queries(turn, member, block, rows_after(turn, member, block, next_unit));
       }
     }
     if (turn.is_last()) {
       for_keys([&](Range keys) {
-        copy_tile(rows_of(sums_.dk, keys), of_keys(g_.dk, keys), p_.scale);
-        copy_tile(rows_of(sums_.dv, keys), of_keys(g_.dv, keys));
+        copy_tile(rows_of(sums_.dk, keys), p_.keys_of(g_.dk, unit_, keys), p_.scale);
+        copy_tile(rows_of(sums_.dv, keys), p_.keys_of(g_.dv, unit_, keys));
       });
     }
   }
 
  private:
-  template <class U>
-  Matrix<U> of_queries(const Matrix<U>& all, int64_t head, Range queries) const {
-    return rows_of(p_.query_head(all, sequence_, head), queries);
-  }
-  Matrix<T> of_keys(const Matrix<T>& all, Range keys) const {
-    return rows_of(p_.kv_head(all, sequence_, kv_head_), keys);
+  /// The rows of the operands that are touched after this block of queries has been worked through.
+  Prefetcher rows_after(const Turn& turn, int64_t member, int64_t block, int64_t next_unit) const {
+    const Task task{unit_, member, block_of(block, p_.length)};
+    Task next{unit_, member, block_of(block + turn.parts, p_.length)};
+    const bool is_last_member = member + 1 == p_.group;
+    if (next.rows.empty()) {
+      next = {is_last_member ? next_unit : unit_, (member + 1) % p_.group, block_of(0, p_.length)};
+    }
+    Prefetcher later;
+    for (const auto& input : {g_.q, g_.dout, g_.o}) later.add(p_.queries_of(input, next));
+    if (turn.is_last()) later.add(p_.queries_of(g_.dq, task));
+    if (turn.parts == 1 && Keys::stay_cached(p_)) {
+      const Range share =
+          part_of(p_.key_length, p_.group * p_.query_blocks, member * p_.query_blocks + block);
+      later.add(p_.keys_of(g_.k, next_unit, share)).add(p_.keys_of(g_.v, next_unit, share));
+      later.add(p_.keys_of(g_.dk, unit_, share)).add(p_.keys_of(g_.dv, unit_, share));
+    }
+    return later;
   }
 
-  void run_queries(const Turn& turn, int64_t member, int64_t block) {
-    const int64_t head = kv_head_ * p_.group + member;
-    const Queries queries(p_, sequence_, head, block);
+  void run_queries(const Turn& turn, int64_t member, int64_t block, Prefetcher later) {
+    const Task task{unit_, member, block_of(block, p_.length)};
+    const Queries queries(p_, task);
     const Matrix<float> dq = sums_.dq(member * p_.query_blocks + block);
     if (turn.is_first()) clear(dq);
 
     int64_t j = turn.key_block_from(queries.keys().begin / kBlock);
-    if (!queries.keys_in(j).empty()) load_queries(head, queries.rows);
+    if (!queries.keys_in(j).empty()) load_queries(task);
     for (; !queries.keys_in(j).empty(); j += turn.parts) {
-      Prefetcher ahead;
-      if (const Range next = queries.keys_in(j + turn.parts); !next.empty()) {
-        ahead.add(rows_of(keys_.k_across, next)).add(rows_of(keys_.v, next));
-      } else if (block + turn.parts < p_.query_blocks) {
-        const Range rows = block_of(block + turn.parts, p_.length);
-        ahead.add(of_queries(g_.q, head, rows)).add(of_queries(g_.dout, head, rows));
-      }
+      const Range next = queries.keys_in(j + turn.parts);
+      Prefetcher next_keys;
+      next_keys.add(rows_of(keys_.k_across, next)).add(rows_of(keys_.v, next));
+      Prefetcher& ahead = next.empty() || Keys::stay_cached(p_) ? later : next_keys;
       add_to_queries(queries, queries.keys_in(j), dq, ahead);
       add_to_keys(queries, queries.keys_in(j), ahead);
     }
 
     if (turn.is_last()) {
       transpose(dq.block(0, 0, p_.dim, queries.rows.size()), q_);
-      copy_tile(rows_of(q_, {0, queries.rows.size()}), of_queries(g_.dq, head, queries.rows),
-                p_.scale);
+      copy_tile(rows_of(q_, {0, queries.rows.size()}), p_.queries_of(g_.dq, task), p_.scale);
     }
   }
 
-  void load_queries(int64_t head, Range rows) {
+  void load_queries(const Task& task) {
+    const Range rows = task.rows;
     const auto load = [](const Matrix<T>& from, const Matrix<float>& down,
                          const Matrix<float>& columns) {
       transpose(pack_across<kLane>(from, down), columns);
       if (kLane == Lane::pair) pack_down<kLane>(from, down);
     };
-    load(of_queries(g_.q, head, rows), q_, q_columns_);
-    load(of_queries(g_.dout, head, rows), dout_, dout_columns_);
+    load(p_.queries_of(g_.q, task), q_, q_columns_);
+    load(p_.queries_of(g_.dout, task), dout_, dout_columns_);
     // The last query may share its lane with one that is not there, whose weights have to be 0.
     std::fill(offsets_ + rows.size(), offsets_ + kBlock, kInfinity);
     std::fill(deltas_ + rows.size(), deltas_ + kBlock, 0.0F);
-    const auto statistics = of_queries(g_.statistics, head, rows);
-    const Matrix<T> o = of_queries(g_.o, head, rows), dout = of_queries(g_.dout, head, rows);
+    const auto statistics = p_.queries_of(g_.statistics, task);
+    const Matrix<T> o = p_.queries_of(g_.o, task), dout = p_.queries_of(g_.dout, task);
     for (int64_t i = 0; i < rows.size(); ++i) {
       offsets_[i] = *statistics[i] * kLog2E;
       deltas_[i] = delta_of(o[i], dout[i], 0, p_.value_dim);
@@ -264,7 +274,7 @@ class BackwardPass {
   const operands::AttentionBackward<T>& g_;
   Keys keys_;
   Sums sums_;
-  int64_t sequence_, kv_head_;
+  int64_t unit_;
   Matrix<float> q_, dout_, q_columns_, dout_columns_, weights_, dscores_;
   Matrix<float> weights_across_, dscores_across_;  ///< the same tiles, unless lanes are pairs
   HWY_ALIGN float offsets_[kBlock] = {}, deltas_[kBlock] = {};
@@ -295,7 +305,7 @@ Work bind_attention_backward(Binding& call) {
         const typename Pass::Keys keys(p, workspace + keys_start, owner);
         if (by_thread) keys.fill(p, op.k, op.v, unit, {0, p.key_length});
         Pass(p, op, unit, keys, sums, Scratch(workspace + thread * scratch))
-            .run({parts, round, task % parts});
+            .run({parts, round, task % parts}, (task + threads) / parts);
       });
     }
   };
