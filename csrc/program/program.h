@@ -48,6 +48,8 @@ struct Operand {
   View view;
   Access access = Access::read;
   int alias_id = 0;  ///< tells apart the values that take turns in the same bytes of one buffer
+
+  Operand as(Access other) const { return {buffer, view, other, alias_id}; }
 };
 
 /// A kernel. The instruction's operands are its inputs and then its outputs.

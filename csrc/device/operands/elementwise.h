@@ -92,6 +92,20 @@ struct Dropout {
   std::int64_t first_row, first_column;
 };
 
+/// Returns what `bind` does, with the call's `function` as its template argument.
+template <class Bind>
+auto with_function(const CallReader& call, const Bind& bind) {
+  switch (call.attribute<Activation>("function")) {
+    case Activation::gelu: return bind.template operator()<Activation::gelu>();
+    case Activation::silu: return bind.template operator()<Activation::silu>();
+    case Activation::relu: return bind.template operator()<Activation::relu>();
+    case Activation::tanh: return bind.template operator()<Activation::tanh>();
+    case Activation::sigmoid: return bind.template operator()<Activation::sigmoid>();
+    case Activation::softplus: return bind.template operator()<Activation::softplus>();
+  }
+  fail("internal error: there is no activation function {}", call.attribute("function"));
+}
+
 template <class T>
 struct Activate {
   explicit Activate(CallReader& call)

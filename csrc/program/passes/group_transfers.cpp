@@ -21,11 +21,6 @@
 namespace sennit::passes {
 namespace {
 
-Operand as(Operand operand, Access access) {
-  operand.access = access;
-  return operand;
-}
-
 /// The codes of all nodes as one row, or some of those nodes'.
 Operand in_one_row(const Operand& codes, Range nodes) {
   const std::int64_t words = codes.view.shape.cols;
@@ -132,13 +127,13 @@ Operand GroupTransfers::take_codes(int& place) {
 Instruction GroupTransfers::transfer(Transfer kind, const Channel& channel, const Operand& from,
                                      const Operand& to) {
   return {kind,
-          {as(from, Access::read), as(to, Access::write)},
+          {from.as(Access::read), to.as(Access::write)},
           program_.stream(channel),
           {.group = group_}};
 }
 
 Instruction GroupTransfers::kernel(const Op& op, const Operand& from, const Operand& to) {
-  Instruction instruction = launch(op, {as(from, Access::read)}, {as(to, Access::write)});
+  Instruction instruction = launch(op, {from.as(Access::read)}, {to.as(Access::write)});
   instruction.stream = program_.stream(side_kernels(Tier::device));
   instruction.origin.group = group_;
   return instruction;

@@ -47,10 +47,9 @@ void TierCopier::hop(Operand from, Operand to, const Origin& origin) {
   const char* name = tier_of(to) == Tier::device ? "to device" : "to host";
   if (tier_of(from) == Tier::nvme) name = "read";
   if (tier_of(to) == Tier::nvme) name = "write";
-  from.access = Access::read;
-  to.access = Access::write;
   const int stream = program_.stream({prefix_ + name});
-  program_.instructions.push_back({Copy{}, {from, to}, stream, origin});
+  program_.instructions.push_back(
+      {Copy{}, {from.as(Access::read), to.as(Access::write)}, stream, origin});
 }
 
 void route_copies(const PassContext& context, Program& program) {

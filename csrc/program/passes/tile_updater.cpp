@@ -290,8 +290,7 @@ std::array<Operand, 2> TileUpdater::step_inputs(Tier processor, const UpdateRule
           is_early ? Operand{} : state.sum_squares(Access::read)});
   for (Operand& input : entry->second) {
     if (!is_new || !aside_ || input.buffer < 0) break;
-    Operand kept = Ring(1).take(program_, processor, input);
-    kept.access = Access::write;
+    const Operand kept = Ring(1).take(program_, processor, input).as(Access::write);
     program_.instructions.push_back({Copy{}, {input, kept}});
     input = {kept.buffer, kept.view};
   }

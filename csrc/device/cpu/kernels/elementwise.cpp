@@ -221,24 +221,10 @@ HWY_INLINE void prefetch_halves(At at, const Matrix<T>& a, const Matrix<T>& b, i
   at.prefetch(b[row]);
 }
 
-/// Calls `bind<function>()` for the call's `function`.
-template <class Bind>
-Work for_function(const Binding& call, const Bind& bind) {
-  switch (call.attribute<Activation>("function")) {
-    case Activation::gelu: return bind.template operator()<Activation::gelu>();
-    case Activation::silu: return bind.template operator()<Activation::silu>();
-    case Activation::relu: return bind.template operator()<Activation::relu>();
-    case Activation::tanh: return bind.template operator()<Activation::tanh>();
-    case Activation::sigmoid: return bind.template operator()<Activation::sigmoid>();
-    case Activation::softplus: return bind.template operator()<Activation::softplus>();
-  }
-  fail("internal error: there is no activation function {}", call.attribute("function"));
-}
-
 template <class T>
 Work activation(Binding& call) {
   const operands::Activate<T> op(call);
-  return for_function(call, [&]<Activation kFunction>() -> Work {
+  return operands::with_function(call, [&]<Activation kFunction>() -> Work {
     return [=](const Context& context) {
       for_elements(context.pool, op.live.of(op.y), [=](int64_t row, auto at) SENNIT_INLINE {
         if (op.gate) prefetch_halves(at, op.x, op.gate, row + 1);
@@ -252,7 +238,7 @@ Work activation(Binding& call) {
 template <class T>
 Work activation_backward(Binding& call) {
   const operands::ActivateBackward<T> op(call);
-  return for_function(call, [&]<Activation kFunction>() -> Work {
+  return operands::with_function(call, [&]<Activation kFunction>() -> Work {
     return [=](const Context& context) {
       for_elements(context.pool, op.live.of(op.dx), [=](int64_t row, auto at) SENNIT_INLINE {
         if (op.gate) prefetch_halves(at, op.x, op.gate, row + 1);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cuda/kernels/common.cuh"
+#include "device/operands/elementwise.h"
 
 namespace sennit::cuda {
 
@@ -38,21 +39,6 @@ __device__ Tangent activate(float x) {
     const float value = tanhf(x);
     return {value, 1 - value * value};
   }
-}
-
-/// Calls `bind` with the call's `function` as its template argument.
-template <class Bind>
-Work with_function(const Binding& call, const Bind& bind) {
-  switch (call.attribute<Activation>("function")) {
-    case Activation::gelu: return bind.template operator()<Activation::gelu>();
-    case Activation::silu: return bind.template operator()<Activation::silu>();
-    case Activation::relu: return bind.template operator()<Activation::relu>();
-    case Activation::tanh: return bind.template operator()<Activation::tanh>();
-    case Activation::sigmoid: return bind.template operator()<Activation::sigmoid>();
-    case Activation::softplus: return bind.template operator()<Activation::softplus>();
-  }
-  call.require(false, "a known 'function'");
-  return {};
 }
 
 }  // namespace sennit::cuda

@@ -199,7 +199,7 @@ struct ActivationBackward {
 /// Runs `Body` with the call's `function`.
 template <template <class, Activation> class Body, class T, class Operands>
 Work for_function(const Binding& call, const Operands& op) {
-  return with_function(call, [&]<Activation kFunction>() {
+  return operands::with_function(call, [&]<Activation kFunction>() {
     return for_live_packs(op.x, op.live, Body<T, kFunction>{op});
   });
 }

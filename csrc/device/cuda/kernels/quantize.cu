@@ -211,7 +211,7 @@ Work quantize(Binding& call) {
 Work quantize_activation(Binding& call) {
   const auto x = call.input<BFloat16>("x"), gate = call.optional_input<BFloat16>("gate", like(x));
   const Quantized to = activations_like(call, x);
-  return with_function(call, [&]<Activation kFunction>() {
+  return operands::with_function(call, [&]<Activation kFunction>() {
     return encode_as<E4M3>(call, Activated<kFunction>{x, gate}, to);
   });
 }
@@ -221,7 +221,7 @@ Work quantize_activation_backward(Binding& call) {
   const auto gate = call.optional_input<BFloat16>("gate", like(dy));
   call.require(x.cols % N == 0, "whole packs in each half");
   const Quantized to(call, {x.rows, x.cols + gate.cols});
-  return with_function(call, [&]<Activation kFunction>() {
+  return operands::with_function(call, [&]<Activation kFunction>() {
     return encode(call, ActivationGradients<kFunction>{dy, x, gate}, to);
   });
 }
