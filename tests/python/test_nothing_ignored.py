@@ -110,6 +110,15 @@ def test_a_key_for_dense_layers_that_the_model_lacks_is_warned_of(changes, warni
     assert said.startswith(f"sennit: warning: {warning}") if warning else said == ""
 
 
+@pytest.mark.parametrize(("dense_layers", "warns"), [(3, False), (4, True)])
+def test_a_sparse_model_whose_layers_are_all_dense_is_warned_of(dense_layers, warns, capsys):
+    model = {"model.family": "deepseek_v3", "model.kv_heads": None, "model.expert_ffn": 8}
+    model |= {"model.experts": 2, "model.experts_per_token": 1}
+    model |= {"model.args": {"first_k_dense_replace": dense_layers, "n_group": 1, "topk_group": 1}}
+    Trainer(tiny(model)).close()
+    assert ("no layer has experts" in capsys.readouterr().err) == warns
+
+
 def test_a_published_config_is_not_warned_of(capsys):
     """Each has an intermediate_size, whether or not any layer is dense."""
     settings = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "mlp_only_layers": [5]}

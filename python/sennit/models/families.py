@@ -11,6 +11,7 @@ from sennit.config import Config
 from sennit.models import deepseek, gemma, gpt2, gpt_oss, llama, moe, olmo2, qwen3_5, smollm3
 from sennit.models.family import Family
 from sennit.models.shape import EXPERT_KEYS
+from sennit.nn.module import named
 
 FAMILIES: dict[str, Family] = {
     name: family
@@ -51,6 +52,8 @@ def unused_keys(config: Config, model: nn.Model, known: Collection[str]) -> Iter
     is_all_sparse = all(isinstance(block, moe.MixtureBlock) for block in model.blocks)
     if config["model.ffn"] and "expert_ffn" in known and is_all_sparse:
         yield "model.ffn has no effect, since no layer is dense; experts take model.expert_ffn"
+    if "experts" in known and not named(model, nn.Router):
+        yield "no layer has experts, since first_k_dense_replace is not below model.layers"
 
 
 def find_family(name: str) -> Family:
