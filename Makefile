@@ -77,11 +77,14 @@ core: .venv/.installed
 configure-tests: .venv/.installed
 	$(CONFIGURE) -DSENNIT_TESTS=ON
 
+# The tests start Python over and over, so they need its bytecode cache. Their jobs share the cores,
+# so idle threads must not spin. A file stays on one worker, since its tests share jobs.
 test: all configure-tests
 	third_party/install.sh --test
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build --output-on-failure --timeout 600 -j $(JOBS)
-	$(BIN)/pytest
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive \
+	  $(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 test-interop: core
 	$(BIN)/pip install --quiet --disable-pip-version-check lm-eval

@@ -130,6 +130,8 @@ def test_a_resume_keeps_the_reference(capfd):
 
 
 def test_the_logits_are_never_stored_whole():
+    write_pairs("pairs.jsonl", 3, 1)  # Each is scored at the full length.
+
     def activations(*changes):
         sizes = {
             "model.vocab": 10_000,

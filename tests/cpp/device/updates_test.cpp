@@ -129,7 +129,12 @@ TEST_CASE("muon decays the weights and steps, unless the step is skipped") {
 
 Values product(const Values& a, const Values& b, bool transposes_b) {
   return tabulate({f32, a.rows, transposes_b ? b.rows : b.cols}, [&](auto r, auto c) {
-    return sum_over(a.cols, [&](auto k) { return a(r, k) * (transposes_b ? b(c, k) : b(k, c)); });
+    // Tests are not optimised, and a call for each term would be most of this suite's time.
+    const double *left = &a.data[r * a.cols], *right = &b.data[transposes_b ? c * b.cols : c];
+    const int64_t step = transposes_b ? 1 : b.cols;
+    double sum = 0;
+    for (int64_t k = 0; k < a.cols; ++k) sum += left[k] * right[k * step];
+    return sum;
   });
 }
 

@@ -17,13 +17,15 @@
 
 namespace {
 std::atomic<std::int64_t> allocations = 0;  // on any thread
+std::atomic<bool> is_stepping = false;
 }  // namespace
 
 // The library's other forms of `new` call this one, but for those of over-aligned types.
 void* operator new(std::size_t bytes) {
-  // oneDNN allocates as it runs a bf16 matmul, which is not ours to change.
+  // oneDNN allocates as it runs a bf16 matmul, which is not ours to change. Finding the caller is
+  // too slow to do for all of this program's tests.
   Dl_info caller{};
-  if (dladdr(__builtin_return_address(0), &caller) == 0 ||
+  if (!is_stepping || dladdr(__builtin_return_address(0), &caller) == 0 ||
       std::strstr(caller.dli_fname, "libdnnl") == nullptr) {
     ++allocations;
   }
@@ -76,11 +78,13 @@ TEST_CASE("a step allocates nothing", "[allocations]") {
   const std::vector<std::int64_t> own_batch(64, 1);
   const double first_loss = trainer.step().loss;
 
+  is_stepping = true;
   const std::int64_t started = allocations;
   for (int step = 0; step < 5; ++step) trainer.step();  // into a second epoch
   trainer.step({own_batch, own_batch});
   const double last_loss = trainer.step().loss;
   const std::int64_t ended = allocations;
+  is_stepping = false;
 
   CHECK(started > at_first);
   CHECK(ended == started);
