@@ -6,9 +6,10 @@ target_link_libraries(test_main PUBLIC sennit_core Catch2::Catch2 Eigen3::Eigen)
 # Catch2's macros are slow to optimise; the code under test is optimised in its own library.
 target_compile_options(test_main PUBLIC -O0)
 if(SENNIT_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
-  # The sanitizer's `new` displaces those with which tests count allocations.
+  # The sanitizer's `new` displaces those with which tests count allocations. Any filter brings
+  # back the hidden cases, which need several ranks.
   target_link_options(test_main PUBLIC LINKER:--allow-multiple-definition)
-  set(runtime_cases "~[allocations]")
+  set(runtime_cases "~[allocations]~[.]")
 endif()
 
 include(mpi_tests.cmake)
