@@ -30,7 +30,7 @@ Matrix<T> head_of(const Matrix<T>& all, int64_t sequences, int64_t heads, int64_
 
 /// A block of the queries of one head. A *unit* is one KV head of one sequence, and its *members*
 /// are the query heads that use it.
-struct Task {
+struct QueryTask {
   int64_t unit, member;
   Range rows;
 };
@@ -44,7 +44,9 @@ struct AttentionProblem : operands::AttentionSettings {
 
   int64_t units() const { return int64_t{sequences} * heads / group; }
   /// Within its sequence.
-  int64_t head_number(const Task& task) const { return (task.unit * group + task.member) % heads; }
+  int64_t head_number(const QueryTask& task) const {
+    return (task.unit * group + task.member) % heads;
+  }
 
   /// Some rows of a unit's KV head, and those of a task. Past the last unit there are none.
   template <class T>
@@ -53,7 +55,7 @@ struct AttentionProblem : operands::AttentionSettings {
     return rows_of(head_of(all, sequences, heads / group, unit), rows);
   }
   template <class T>
-  Matrix<T> queries_of(const Matrix<T>& all, const Task& task) const {
+  Matrix<T> queries_of(const Matrix<T>& all, const QueryTask& task) const {
     if (task.unit >= units()) return {};
     return rows_of(head_of(all, sequences, heads, task.unit * group + task.member), task.rows);
   }
@@ -122,7 +124,8 @@ struct PackedKeys {
 template <int64_t kSize>
 class QueryBlock {
  public:
-  QueryBlock(const AttentionProblem& p, const Task& task) : rows(task.rows), dropout_(p.dropout) {
+  QueryBlock(const AttentionProblem& p, const QueryTask& task)
+      : rows(task.rows), dropout_(p.dropout) {
     const int64_t sequence = task.unit * p.group / p.heads, head = p.head_number(task);
     for (int64_t i = 0; i < kSize; ++i) {
       first_keys_[i] = p.mask.first_key(sequence, rows.begin + i);

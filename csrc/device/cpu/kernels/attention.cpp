@@ -27,7 +27,7 @@ class ForwardPass {
            Scratch::size(p.dim + p.value_dim, kQueries);
   }
 
-  ForwardPass(const AttentionProblem& p, const operands::Attention<T>& op, const Task& task,
+  ForwardPass(const AttentionProblem& p, const operands::Attention<T>& op, const QueryTask& task,
               const Keys& keys, Scratch scratch)
       : p_(p),
         queries_(p, task),
@@ -149,7 +149,7 @@ Work bind_attention(Binding& call) {
                 keys_start = scratch * threads;
   const int64_t blocks = ceil_div(p.length, kQueries), unit_tasks = p.group * blocks;
   // A head's blocks are neighbours, which keeps its keys in the cache. The longest go first.
-  const auto task_at = [=](int64_t index) -> Task {
+  const auto task_at = [=](int64_t index) -> QueryTask {
     return {index / unit_tasks, index % unit_tasks / blocks,
             block_of(blocks - 1 - index % blocks, p.length, kQueries)};
   };
@@ -163,7 +163,7 @@ Work bind_attention(Binding& call) {
         const int64_t next_unit = unit + threads;  // while the threads keep in step
         for (int64_t i = 0; i < unit_tasks; ++i) {
           const int64_t index = unit * unit_tasks + i;
-          const Task next = task_at(i + 1 < unit_tasks ? index + 1 : next_unit * unit_tasks);
+          const QueryTask next = task_at(i + 1 < unit_tasks ? index + 1 : next_unit * unit_tasks);
           const Range share = part_of(p.key_length, unit_tasks, i);
           Prefetcher later;
           later.add(p.queries_of(op.q, next));
@@ -181,7 +181,7 @@ Work bind_attention(Binding& call) {
     float* keys = context.workspace() + keys_start;
     Pass::Keys::pack_all(p, context.pool, op.k, op.v, keys);
     context.pool.share(p.units() * unit_tasks, p.cost(), [&](int64_t index, int thread) {
-      const Task task = task_at(index);
+      const QueryTask task = task_at(index);
       Pass(p, op, task, {p, keys, task.unit}, Scratch(context.workspace() + thread * scratch))
           .run(Prefetcher().add(p.queries_of(op.q, task_at(index + threads))));
     });

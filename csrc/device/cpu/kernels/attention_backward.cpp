@@ -138,8 +138,8 @@ class BackwardPass {
  private:
   /// The rows of the operands that are touched after this block of queries has been worked through.
   Prefetcher rows_after(const Turn& turn, int64_t member, int64_t block, int64_t next_unit) const {
-    const Task task{unit_, member, block_of(block, p_.length)};
-    Task next{unit_, member, block_of(block + turn.parts, p_.length)};
+    const QueryTask task{unit_, member, block_of(block, p_.length)};
+    QueryTask next{unit_, member, block_of(block + turn.parts, p_.length)};
     const bool is_last_member = member + 1 == p_.group;
     if (next.rows.empty()) {
       next = {is_last_member ? next_unit : unit_, (member + 1) % p_.group, block_of(0, p_.length)};
@@ -157,7 +157,7 @@ class BackwardPass {
   }
 
   void run_queries(const Turn& turn, int64_t member, int64_t block, Prefetcher later) {
-    const Task task{unit_, member, block_of(block, p_.length)};
+    const QueryTask task{unit_, member, block_of(block, p_.length)};
     const Queries queries(p_, task);
     const Matrix<float> dq = sums_.dq(member * p_.query_blocks + block);
     if (turn.is_first()) clear(dq);
@@ -179,7 +179,7 @@ class BackwardPass {
     }
   }
 
-  void load_queries(const Task& task) {
+  void load_queries(const QueryTask& task) {
     const Range rows = task.rows;
     const auto load = [](const Matrix<T>& from, const Matrix<float>& down,
                          const Matrix<float>& columns) {
