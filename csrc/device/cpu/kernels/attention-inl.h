@@ -50,12 +50,12 @@ struct AttentionProblem : operands::AttentionSettings {
 
   /// Some rows of a unit's KV head, and those of a task. Past the last unit there are none.
   template <class T>
-  Matrix<T> keys_of(const Matrix<T>& all, int64_t unit, Range rows) const {
+  Matrix<T> kv_rows(const Matrix<T>& all, int64_t unit, Range rows) const {
     if (unit >= units()) return {};
     return rows_of(head_of(all, sequences, heads / group, unit), rows);
   }
   template <class T>
-  Matrix<T> queries_of(const Matrix<T>& all, const QueryTask& task) const {
+  Matrix<T> query_rows(const Matrix<T>& all, const QueryTask& task) const {
     if (task.unit >= units()) return {};
     return rows_of(head_of(all, sequences, heads, task.unit * group + task.member), task.rows);
   }
@@ -92,7 +92,7 @@ struct PackedKeys {
   template <class T>
   void fill(const AttentionProblem& p, const Matrix<T>& all_k, const Matrix<T>& all_v, int64_t unit,
             Range keys) const {
-    const auto own = [&](const Matrix<T>& x) { return p.keys_of(x, unit, keys); };
+    const auto own = [&](const Matrix<T>& x) { return p.kv_rows(x, unit, keys); };
     const Range lanes = lanes_of<kLane>(keys);
     pack_across<kLane>(own(all_k), rows_of(k_across, keys));
     if (kKeysTwice) pack_down<kLane>(own(all_k), rows_of(k_down, lanes));

@@ -32,9 +32,9 @@ class ForwardPass {
       : p_(p),
         queries_(p, task),
         keys_(keys),
-        q_(p.queries_of(op.q, task)),
-        o_(p.queries_of(op.o, task)),
-        statistics_(p.queries_of(op.statistics, task)),
+        q_(p.query_rows(op.q, task)),
+        o_(p.query_rows(op.o, task)),
+        statistics_(p.query_rows(op.statistics, task)),
         spare_(scratch.take(kQueries, std::max(p.dim, p.value_dim))),
         q_columns_(scratch.take(p.dim, kQueries)),
         o_columns_(scratch.take(p.value_dim, kQueries)) {
@@ -54,13 +54,10 @@ class ForwardPass {
     for (int64_t block = queries_.keys().begin / kBlock; !queries_.keys_in(block).empty();
          ++block) {
       const Range next = queries_.keys_in(block + 1);
-      if (next.empty() || Keys::stay_cached(p_)) {
-        attend(queries_.keys_in(block), later);
-      } else {
-        Prefetcher ahead;
-        ahead.add(rows_of(keys_.k_across, next)).add(rows_of(keys_.v, lanes_of<kLane>(next)));
-        attend(queries_.keys_in(block), ahead);
-      }
+      Prefetcher next_keys;
+      next_keys.add(rows_of(keys_.k_across, next)).add(rows_of(keys_.v, lanes_of<kLane>(next)));
+      Prefetcher& ahead = next.empty() || Keys::stay_cached(p_) ? later : next_keys;
+      attend(queries_.keys_in(block), ahead);
     }
 
     for (int64_t strip = 0; strip < rows.size(); strip += kStrip) {
@@ -166,9 +163,9 @@ Work bind_attention(Binding& call) {
           const QueryTask next = task_at(i + 1 < unit_tasks ? index + 1 : next_unit * unit_tasks);
           const Range share = part_of(p.key_length, unit_tasks, i);
           Prefetcher later;
-          later.add(p.queries_of(op.q, next));
+          later.add(p.query_rows(op.q, next));
           if (Pass::Keys::stay_cached(p)) {
-            later.add(p.keys_of(op.k, next_unit, share)).add(p.keys_of(op.v, next_unit, share));
+            later.add(p.kv_rows(op.k, next_unit, share)).add(p.kv_rows(op.v, next_unit, share));
           }
           Pass(p, op, task_at(index), keys, Scratch(context.workspace() + thread * scratch))
               .run(later);
@@ -183,7 +180,7 @@ Work bind_attention(Binding& call) {
     context.pool.share(p.units() * unit_tasks, p.cost(), [&](int64_t index, int thread) {
       const QueryTask task = task_at(index);
       Pass(p, op, task, {p, keys, task.unit}, Scratch(context.workspace() + thread * scratch))
-          .run(Prefetcher().add(p.queries_of(op.q, task_at(index + threads))));
+          .run(Prefetcher().add(p.query_rows(op.q, task_at(index + threads))));
     });
   };
 }

@@ -129,8 +129,8 @@ class BackwardPass {
     }
     if (turn.is_last()) {
       for_keys([&](Range keys) {
-        copy_tile(rows_of(sums_.dk, keys), p_.keys_of(g_.dk, unit_, keys), p_.scale);
-        copy_tile(rows_of(sums_.dv, keys), p_.keys_of(g_.dv, unit_, keys));
+        copy_tile(rows_of(sums_.dk, keys), p_.kv_rows(g_.dk, unit_, keys), p_.scale);
+        copy_tile(rows_of(sums_.dv, keys), p_.kv_rows(g_.dv, unit_, keys));
       });
     }
   }
@@ -145,13 +145,13 @@ class BackwardPass {
       next = {is_last_member ? next_unit : unit_, (member + 1) % p_.group, block_of(0, p_.length)};
     }
     Prefetcher later;
-    for (const auto& input : {g_.q, g_.dout, g_.o}) later.add(p_.queries_of(input, next));
-    if (turn.is_last()) later.add(p_.queries_of(g_.dq, task));
+    for (const auto& input : {g_.q, g_.dout, g_.o}) later.add(p_.query_rows(input, next));
+    if (turn.is_last()) later.add(p_.query_rows(g_.dq, task));
     if (turn.parts == 1 && Keys::stay_cached(p_)) {
       const Range share =
           part_of(p_.key_length, p_.group * p_.query_blocks, member * p_.query_blocks + block);
-      later.add(p_.keys_of(g_.k, next_unit, share)).add(p_.keys_of(g_.v, next_unit, share));
-      later.add(p_.keys_of(g_.dk, unit_, share)).add(p_.keys_of(g_.dv, unit_, share));
+      later.add(p_.kv_rows(g_.k, next_unit, share)).add(p_.kv_rows(g_.v, next_unit, share));
+      later.add(p_.kv_rows(g_.dk, unit_, share)).add(p_.kv_rows(g_.dv, unit_, share));
     }
     return later;
   }
@@ -175,7 +175,7 @@ class BackwardPass {
 
     if (turn.is_last()) {
       transpose(dq.block(0, 0, p_.dim, queries.rows.size()), q_);
-      copy_tile(rows_of(q_, {0, queries.rows.size()}), p_.queries_of(g_.dq, task), p_.scale);
+      copy_tile(rows_of(q_, {0, queries.rows.size()}), p_.query_rows(g_.dq, task), p_.scale);
     }
   }
 
@@ -186,13 +186,13 @@ class BackwardPass {
       transpose(pack_across<kLane>(from, down), columns);
       if (kLane == Lane::pair) pack_down<kLane>(from, down);
     };
-    load(p_.queries_of(g_.q, task), q_, q_columns_);
-    load(p_.queries_of(g_.dout, task), dout_, dout_columns_);
+    load(p_.query_rows(g_.q, task), q_, q_columns_);
+    load(p_.query_rows(g_.dout, task), dout_, dout_columns_);
     // The last query may share its lane with one that is not there, whose weights have to be 0.
     std::fill(offsets_ + rows.size(), offsets_ + kBlock, kInfinity);
     std::fill(deltas_ + rows.size(), deltas_ + kBlock, 0.0F);
-    const auto statistics = p_.queries_of(g_.statistics, task);
-    const Matrix<T> o = p_.queries_of(g_.o, task), dout = p_.queries_of(g_.dout, task);
+    const auto statistics = p_.query_rows(g_.statistics, task);
+    const Matrix<T> o = p_.query_rows(g_.o, task), dout = p_.query_rows(g_.dout, task);
     for (int64_t i = 0; i < rows.size(); ++i) {
       offsets_[i] = *statistics[i] * kLog2E;
       deltas_[i] = delta_of(o[i], dout[i], 0, p_.value_dim);
