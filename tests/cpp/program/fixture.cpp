@@ -1,6 +1,5 @@
 #include "fixture.h"
 
-#include "core/arithmetic.h"
 #include "program/passes/passes.h"
 #include "program/verifier/verifier.h"
 
@@ -10,7 +9,7 @@ namespace {
 Layout layout_of(const Job& job, const Model& model) {
   Layout layout = resolve_layout(model, job.config(), job.ranks(), job.target, job.table);
   layout.tiers.first_spilled = job.first_spilled;
-  layout.tiers.tile_bytes = 2 * kDirectAlignment;  // so that a tiny model has several tiles
+  layout.tiers.tile_bytes = job.tile_bytes;
   return layout;
 }
 

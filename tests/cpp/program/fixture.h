@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "models.h"
 #include "program/compiler.h"
 #include "program/verifier/order.h"
@@ -21,6 +22,7 @@ struct Job {
   int data = 1;
   OffloadConfig offload;
   int first_spilled = Tiers{}.first_spilled;
+  std::int64_t tile_bytes = 2 * kDirectAlignment;  ///< so that a tiny model has several tiles
   int seq_len = 8, micro_batch = 1, micro_batches = 2;
   Recompute recompute = Recompute::none;
   Target target;

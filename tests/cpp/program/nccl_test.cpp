@@ -159,6 +159,7 @@ TEST_CASE("only the matmuls that run beside transfers leave them SMs") {
                                  .positions = 8192},
                        .parallel = parallel,
                        .data = data,
+                       .tile_bytes = 16 * kMiB,
                        .seq_len = 8192,
                        .micro_batches = 4,
                        .target = kGpu});
