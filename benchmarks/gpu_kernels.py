@@ -67,7 +67,7 @@ JOBS: dict[str, Settings] = {
     | MUON
     | {"optimizer.qk_clip": 100, "optimizer.ema": 0.99, "train.global_batch": 4},
 }
-# The host's clock is read between launches, which blurs any that is shorter than this.
+# In a launch that is shorter than this, filling the GPU and draining it weigh too much.
 SHORTEST_JUDGED_SECONDS = 100e-6
 # A round without rows has no limit. It takes a launch, and at most a pass over the tokens' places.
 LONGEST_EMPTY_ROUND_SECONDS = 50e-6

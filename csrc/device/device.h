@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -84,6 +85,10 @@ class Device {
   /// Chooses the kernel, and reserves its stream's workspace. Binding happens while streams are
   /// idle.
   virtual std::unique_ptr<Operation> bind(const KernelCall& call) = 0;
+
+  /// Runs the operations in turn and waits for them. Returns the seconds that each has taken.
+  virtual std::vector<double> time(std::span<const std::unique_ptr<Operation>> operations,
+                                   Stream& stream) = 0;
 
   /// The same operation, under a name that a profiler shows, where the device has one.
   virtual std::unique_ptr<Operation> label(std::unique_ptr<Operation> operation,

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <future>
 #include <numeric>
+#include <thread>
 
 #include "catch.h"
 #include "device/cuda/cuda_device.h"
@@ -89,6 +90,20 @@ TEST_CASE("more experts than a GPU can sort are refused") {
       "sort_by_expert", {ids}, {rig.zeros(ids), offsets}, {{"first_expert", 0}, {"round_rows", 1}}};
   CHECK_THAT(message_of([&] { rig.device->bind(call); }),
              mentions("at most 8192 experts on each rank"));
+}
+
+TEST_CASE("kernels and host code are timed one by one") {
+  Rig rig;
+  std::vector<std::unique_ptr<Operation>> operations;
+  const Tensor y = rig.zeros({DType::f32, 1, 1});
+  operations.push_back(rig.device->bind({"fill", {}, {y}, {{"value", 1}}}));
+  operations.push_back(std::make_unique<HostOperation>(
+      [] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }));
+  const std::vector<double> seconds = rig.device->time(operations, *rig.stream);
+  REQUIRE(seconds.size() == 2);
+  CHECK(seconds[0] > 0);
+  CHECK(seconds[1] >= 0.019);
+  CHECK(rig.download(y) == std::vector<double>{1});
 }
 
 TEST_CASE("host code that blocks holds up its own stream, and no other") {

@@ -27,4 +27,4 @@ struct Plugin {
 
 /// The plug-in's one symbol. Its number rises with any change to `Plugin`, or to the device and
 /// communicator seams.
-extern "C" [[gnu::visibility("default")]] const sennit::cuda::Plugin* sennit_cuda_plugin_3();
+extern "C" [[gnu::visibility("default")]] const sennit::cuda::Plugin* sennit_cuda_plugin_4();

@@ -3,6 +3,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "core/seconds.h"
 #include "device/cpu/blas/blas.h"
 #include "device/cpu/host.h"
 #include "device/cpu/kernel.h"
@@ -65,6 +66,24 @@ class CpuDevice final : public Device {
           resources->pool.lead();
           work(context);
         });
+  }
+
+  std::vector<double> time(std::span<const std::unique_ptr<Operation>> operations,
+                           Stream& stream) override {
+    using Clock = std::chrono::steady_clock;
+    std::vector<Clock::time_point> stamps;
+    stamps.reserve(operations.size() + 1);
+    const std::function<void()> stamp = [&] { stamps.push_back(Clock::now()); };
+    stream.call(stamp);
+    for (const std::unique_ptr<Operation>& operation : operations) {
+      operation->enqueue(stream);
+      stream.call(stamp);
+    }
+    stream.synchronize();
+    std::vector<double> seconds;
+    for (std::size_t i = 1; i < stamps.size(); ++i)
+      seconds.push_back(to_seconds(stamps[i] - stamps[i - 1]));
+    return seconds;
   }
 
  private:

@@ -113,6 +113,11 @@ class CudaDevice final : public Device {
     return make_operation(issue, Use::kernels);
   }
 
+  std::vector<double> time(std::span<const std::unique_ptr<Operation>> operations,
+                           Stream& stream) override {
+    return time_on_gpu(operations, stream);
+  }
+
   std::unique_ptr<Operation> label(std::unique_ptr<Operation> operation,
                                    const std::string& text) override {
     return with_label(std::move(operation), text);

@@ -19,9 +19,9 @@ bool has_ended(cudaError_t status) {
   return true;
 }
 
-EventHandle create_event() {
+EventHandle create_event(unsigned flags = cudaEventDisableTiming) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  check(cudaEventCreateWithFlags(&event, flags), "make an event");
   return EventHandle(event);
 }
 
@@ -317,6 +317,31 @@ std::unique_ptr<Operation> make_operation(Issue issue, Use use) {
 
 std::unique_ptr<Operation> make_deferred_transfer(Issue fetch, Issue issue) {
   return std::make_unique<DeferredTransfer>(std::move(fetch), std::move(issue));
+}
+
+std::vector<double> time_on_gpu(std::span<const std::unique_ptr<Operation>> operations,
+                                Stream& stream) {
+  std::vector<EventHandle> stamps(operations.size() + 1);
+  for (EventHandle& stamp : stamps) stamp = create_event(cudaEventDefault);
+  std::size_t recorded = 0;
+  const Issue record_next = [&](cudaStream_t own) {
+    check(cudaEventRecord(stamps[recorded++].get(), own), "record an event");
+  };
+  IssuedOperation stamp(record_next, Use::kernels);
+  stamp.enqueue(stream);
+  for (const std::unique_ptr<Operation>& operation : operations) {
+    operation->enqueue(stream);
+    stamp.enqueue(stream);
+  }
+  stream.synchronize();
+  std::vector<double> seconds;
+  for (std::size_t i = 1; i < stamps.size(); ++i) {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, stamps[i - 1].get(), stamps[i].get()),
+          "time a kernel");
+    seconds.push_back(milliseconds * 1e-3);
+  }
+  return seconds;
 }
 
 std::unique_ptr<Operation> with_label(std::unique_ptr<Operation> operation, std::string label) {

@@ -27,6 +27,11 @@ std::unique_ptr<Operation> make_operation(Issue issue, Use use);
 /// but not the caller.
 std::unique_ptr<Operation> make_deferred_transfer(Issue fetch, Issue issue);
 
+/// By the GPU's own clock, since a call of host code would hold the stream for longer than many
+/// kernels take.
+std::vector<double> time_on_gpu(std::span<const std::unique_ptr<Operation>> operations,
+                                Stream& stream);
+
 /// The same operation, issued within an NVTX range.
 std::unique_ptr<Operation> with_label(std::unique_ptr<Operation> operation, std::string label);
 

@@ -127,28 +127,17 @@ std::vector<std::pair<planner::Workload, std::vector<double>>> Calibrator::time_
     times.emplace_back().first = std::move(work);
   }
   expect(times.size() == kernels.size(), "linking keeps the launches");
-  std::vector<Clock::time_point> stamps;
-  stamps.reserve(kernels.size() + 2);
-  const std::function<void()> stamp = [&] { stamps.push_back(Clock::now()); };
   // The first round touches the memory, and lets the libraries settle.
   for (int round = -1; round < rounds; ++round) {
     line_up();
-    stamps.clear();
-    compute_->call(stamp);
-    for (const std::unique_ptr<Operation>& kernel : kernels) {
-      kernel->enqueue(*compute_);
-      compute_->call(stamp);
-    }
-    compute_->call(stamp);
-    compute_->synchronize();
-    const double stamping = to_seconds(stamps.back() - stamps.end()[-2]);
+    const Clock::time_point begin = Clock::now();
+    const std::vector<double> seconds = device.time(kernels, *compute_);
     // A job goes at the pace of its slowest rank.
-    const std::int64_t own = (stamps.back() - stamps.front()).count();
+    const std::int64_t own = (Clock::now() - begin).count();
     const std::vector<std::int64_t> all = all_gather_values(world_, own);
     const double lag = static_cast<double>(std::ranges::max(all)) / static_cast<double>(own);
     for (std::size_t i = 0; round >= 0 && i < kernels.size(); ++i) {
-      const double seconds = to_seconds(stamps[i + 1] - stamps[i]) - stamping;
-      times[i].second.push_back(std::max(1e-7, seconds * lag));
+      times[i].second.push_back(std::max(1e-7, seconds[i] * lag));
     }
   }
   return times;

@@ -60,9 +60,9 @@ const Plugin& load_plugin() {
     refuse("the CUDA plug-in did not load ({}); put CUDA's libraries in LD_LIBRARY_PATH",
            dlerror());
   }
-  void* entry = dlsym(library, "sennit_cuda_plugin_3");
+  void* entry = dlsym(library, "sennit_cuda_plugin_4");
   if (entry == nullptr) refuse("{} is of another version of Sennit; build it again", path);
-  return *reinterpret_cast<decltype(&sennit_cuda_plugin_3)>(entry)();
+  return *reinterpret_cast<decltype(&sennit_cuda_plugin_4)>(entry)();
 }
 
 }  // namespace sennit::cuda

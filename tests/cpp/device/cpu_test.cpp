@@ -7,6 +7,7 @@
 #include <fstream>
 #include <future>
 #include <numeric>
+#include <thread>
 
 #include "catch.h"
 #include "core/arithmetic.h"
@@ -110,6 +111,19 @@ TEST_CASE("an event stands for its latest record") {
     second.open();
     consumer->synchronize();
   }
+}
+
+TEST_CASE("operations are timed one by one") {
+  const auto device = cpu::make_device({});
+  std::vector<std::unique_ptr<Operation>> operations;
+  for (const int milliseconds : {0, 20}) {
+    operations.push_back(std::make_unique<HostOperation>(
+        [=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }));
+  }
+  const std::vector<double> seconds = device->time(operations, *device->make_stream());
+  REQUIRE(seconds.size() == 2);
+  CHECK(seconds[0] >= 0);
+  CHECK(seconds[1] >= 0.02);
 }
 
 TEST_CASE("streams take turns through two events") {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <sstream>
 
@@ -13,6 +14,8 @@ using namespace harness;
 struct CUevent_st {
   Point point;
   int number;  ///< how many there were before it
+  /// When its stream reached it, unless it was made without timing.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 namespace {
@@ -200,8 +203,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   *event = new CUevent_st{{}, events++};
+  if ((flags & cudaEventDisableTiming) == 0) {
+    (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  }
   return cudaSuccess;
 }
 
@@ -214,7 +220,20 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto lock = enter();
+  if (const auto time = event->time) {
+    submit_action(stream, [time] { *time = std::chrono::steady_clock::now(); });
+  }
   event->point = end_of(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const auto lock = enter();
+  if (!start->time || !end->time) return cudaErrorInvalidResourceHandle;
+  for (cudaEvent_t event : {start, end}) {
+    if (const cudaError_t status = query(event->point)) return status;
+  }
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
   return cudaSuccess;
 }
 

@@ -11,7 +11,6 @@
 
 UNUSED(cudaDeviceSynchronize)
 UNUSED(cudaEventCreate)
-UNUSED(cudaEventElapsedTime)
 UNUSED(cudaEventElapsedTime_v2)
 UNUSED(cudaEventSynchronize)
 UNUSED(cudaGetLastError)
