@@ -51,9 +51,17 @@ FAMILIES = {
         topk_group=1,
     ),
 }
-# At a document's start, a narrow head's output can be near zero, and its norm then magnifies any
-# rounding a hundredfold. Comparisons between layouts or precisions add this.
-STEADY_NORMS = {"model.norm_eps": 0.05}
+
+
+def with_steady_norms(settings):
+    """For comparing gradients between layouts or precisions.
+
+    At a document's start, a narrow linear attention head's output can be near zero. Its norm then
+    magnifies rounding so much that the last bit of the weights moves the gradients by up to 1e-4.
+    """
+    if "linear_attention" not in settings.get("model.args.layer_types", ()):
+        return settings
+    return settings | {"model.norm_eps": 0.05}
 
 
 def with_every_expert(settings):

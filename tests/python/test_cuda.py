@@ -18,7 +18,7 @@ from cuda_runs import (
     train_on_cpu,
 )
 from harness import ROOT, curve, run_sennit, write_config
-from modern_models import FAMILIES, STEADY_NORMS, with_every_expert
+from modern_models import FAMILIES, with_every_expert, with_steady_norms
 from sparse_models import near_ties_poison
 
 BUILT = ROOT / "build/tests/cuda"
@@ -88,9 +88,9 @@ def test_lora_and_an_authors_ops_train_as_the_cpu_does(on_harness):
 @needs_harness
 @pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "qwen3_5", "deepseek_v3"])
 def test_a_newer_family_trains_as_the_cpu_does(on_harness, name):
-    model = with_every_expert(FAMILIES[name]) | MASKED | {"train.global_batch": 2}
+    model = with_steady_norms(with_every_expert(FAMILIES[name]))
+    model |= MASKED | {"train.global_batch": 2}
     model |= {"model.args.mtp_loss": 0.3} if name == "deepseek_v3" else {}
-    model |= STEADY_NORMS if name == "qwen3_5" else {}
     configs = [model | {"run.precision": "bf16"}, model | {"parallel.context": 2}]
     outcomes = train_on(1, [(configs[0], ORDERS[0])], on_harness)
     outcomes += train_on(2, [(configs[1], ORDERS[2])], on_harness)

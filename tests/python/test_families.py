@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from harness import BATCH, NO_MODEL, ROOT, SEQ_LEN, VOCAB, tiny
-from modern_models import FAMILIES, with_every_expert
+from modern_models import FAMILIES, with_every_expert, with_steady_norms
 from outcomes import assert_matches, observe
 from reference import read_safetensors
 from sennit import Refusal, Trainer
@@ -33,7 +33,10 @@ LAYOUTS = [
 
 def test_no_layout_changes_a_family():
     short = LIVELY | DOCUMENTS | {"train.global_batch": 4, "train.micro_batch": 2, "watch": [1]}
-    models = {name: short | with_every_expert(family) for name, family in FAMILIES.items()}
+    models = {
+        name: short | with_steady_norms(with_every_expert(family))
+        for name, family in FAMILIES.items()
+    }
     cases = {
         (name, index): models[name] | layout
         for name in models

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from harness import write_data
-from modern_models import FAMILIES, STEADY_NORMS, with_every_expert
+from modern_models import FAMILIES, with_every_expert, with_steady_norms
 from outcomes import assert_close, assert_matches, observe
 from sparse_models import Biased, Skewed, family, is_clear_of_ties, near_ties_poison
 
@@ -25,7 +25,7 @@ MODELS = {
     | {"model.family": "qwen2_moe", "model.args.shared_expert_intermediate_size": 13},
     "a bias": SPARSE | {"model.family": family(Biased), "router.bias_rate": 0.02},
     "all tokens to one rank": SPARSE | {"model.family": family(Skewed)},
-    "linear attention": FAMILIES["qwen3_5_moe"] | STEADY_NORMS,
+    "linear attention": with_steady_norms(FAMILIES["qwen3_5_moe"]),
     "latent attention": FAMILIES["deepseek_v3"] | {"model.args.mtp_loss": 0.3},
     "sinks and experts' biases": FAMILIES["gpt_oss"],
 }
