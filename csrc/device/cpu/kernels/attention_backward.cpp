@@ -62,7 +62,7 @@ class Sums {
         dv(scratch.take(p.key_length, p.value_dim)),
         dq_(scratch.take(kept_blocks(p, parts) * p.dim, kBlock)) {}
 
-  /// For a block of queries, which are columns. Blocks are numbered through all the query heads.
+  /// For a block of queries, which are columns.
   Matrix<float> dq(int64_t block) const {
     return dq_.block(block * dk.cols % dq_.rows, 0, dk.cols, kBlock);
   }
@@ -124,7 +124,8 @@ class BackwardPass {
     for (int64_t member = 0; member < p_.group; ++member) {
       for (int64_t block = 0; block < p_.query_blocks; ++block) {
         if (!turn.has_queries(member, block)) continue;
-        run_queries(turn, member, block, rows_after(turn, member, block, next_unit));
+        const QueryTask task{unit_, member, block_of(block, p_.length)};
+        run_queries(turn, task, rows_after(turn, task, next_unit));
       }
     }
     if (turn.is_last()) {
@@ -136,9 +137,14 @@ class BackwardPass {
   }
 
  private:
+  /// Blocks are numbered through all the query heads.
+  int64_t number_of(const QueryTask& task) const {
+    return task.member * p_.query_blocks + task.rows.begin / kBlock;
+  }
+
   /// The rows of the operands that are touched after this block of queries has been worked through.
-  Prefetcher rows_after(const Turn& turn, int64_t member, int64_t block, int64_t next_unit) const {
-    const QueryTask task{unit_, member, block_of(block, p_.length)};
+  Prefetcher rows_after(const Turn& turn, const QueryTask& task, int64_t next_unit) const {
+    const int64_t member = task.member, block = task.rows.begin / kBlock;
     QueryTask next{unit_, member, block_of(block + turn.parts, p_.length)};
     const bool is_last_member = member + 1 == p_.group;
     if (next.rows.empty()) {
@@ -148,18 +154,16 @@ class BackwardPass {
     for (const auto& input : {g_.q, g_.dout, g_.o}) later.add(p_.query_rows(input, next));
     if (turn.is_last()) later.add(p_.query_rows(g_.dq, task));
     if (turn.parts == 1 && Keys::stay_cached(p_)) {
-      const Range share =
-          part_of(p_.key_length, p_.group * p_.query_blocks, member * p_.query_blocks + block);
+      const Range share = part_of(p_.key_length, p_.group * p_.query_blocks, number_of(task));
       later.add(p_.kv_rows(g_.k, next_unit, share)).add(p_.kv_rows(g_.v, next_unit, share));
       later.add(p_.kv_rows(g_.dk, unit_, share)).add(p_.kv_rows(g_.dv, unit_, share));
     }
     return later;
   }
 
-  void run_queries(const Turn& turn, int64_t member, int64_t block, Prefetcher later) {
-    const QueryTask task{unit_, member, block_of(block, p_.length)};
+  void run_queries(const Turn& turn, const QueryTask& task, Prefetcher later) {
     const Queries queries(p_, task);
-    const Matrix<float> dq = sums_.dq(member * p_.query_blocks + block);
+    const Matrix<float> dq = sums_.dq(number_of(task));
     if (turn.is_first()) clear(dq);
 
     int64_t j = turn.key_block_from(queries.keys().begin / kBlock);
