@@ -33,6 +33,9 @@ void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float
 /// Whether `a b` is faster by way of a copy of `b` that is padded and not transposed.
 bool prefers_copy(const Factor<float>& a, const Factor<float>& b);
 
+/// Whether `multiply_packed` beats the library on one thread, for factors that come from memory.
+bool prefers_packing(const Factor<float>& a, const Factor<float>& b, bool add);
+
 /// Whether the library finds bf16 instructions in the processor, and is allowed to use them.
 bool has_bf16_instructions();
 

@@ -24,6 +24,11 @@ void multiply(const Factor<float>& a, const Factor<float>& b, const Matrix<float
 
 bool prefers_copy(const Factor<float>& /*a*/, const Factor<float>& /*b*/) { return false; }
 
+bool prefers_packing(const Factor<float>& a, const Factor<float>& /*b*/, bool /*add*/) {
+  constexpr std::int64_t kRowsThatRepay = 192;
+  return a.rows() >= kRowsThatRepay;
+}
+
 bool has_bf16_instructions() { return false; }
 
 template <class C>

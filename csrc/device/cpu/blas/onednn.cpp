@@ -141,6 +141,17 @@ bool prefers_copy(const Factor<float>& a, const Factor<float>& b) {
          (rows <= kShort || cols <= kShort / 2);
 }
 
+// With AVX-512, sgemm is usually a tenth faster. But it takes up to three times as long if `b` is
+// transposed, and it waits for memory when it adds a short sum to `c`.
+bool prefers_packing(const Factor<float>& a, const Factor<float>& b, bool add) {
+  if (has(dnnl_cpu_isa_avx512_core)) {
+    constexpr std::int64_t kRowsThatRepay = 12, kShortSum = 128;
+    return b.transposed ? a.rows() >= kRowsThatRepay : add && a.cols() < kShortSum;
+  }
+  constexpr std::int64_t kRowsThatRepay = 192;
+  return a.rows() >= kRowsThatRepay;
+}
+
 template <class C>
 Work bind_bf16(Binding& call, const Factor<BFloat16>& a, const Factor<BFloat16>& b,
                const Matrix<BFloat16>& bias, const Matrix<C>& c, bool add) {

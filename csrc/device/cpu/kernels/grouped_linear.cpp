@@ -27,12 +27,12 @@ Matmul<T, C> piece_of(const Matmul<T, C>& whole, Range part, int64_t cost) {
   return rows >= cols ? whole.block(cut(rows), {0, cols}) : whole.block({0, rows}, cut(cols));
 }
 
-/// Few rows do not repay packing a panel, and the library can read fp32 factors where they lie.
+/// The library can read fp32 factors where they lie, so packing them does not always pay.
 template <class T, class C>
 void multiply(const Matmul<T, C>& matmul, const Matmul<T, C>& next, Scratch scratch) {
   if constexpr (std::is_same_v<T, float>) {
-    constexpr int64_t kRowsThatRepay = 192;
-    if (matmul.c.rows < kRowsThatRepay && matmul.c.size() > 0 && matmul.a.cols() > 0) {
+    const bool is_empty = matmul.c.size() == 0 || matmul.a.cols() == 0;
+    if (!is_empty && !blas::prefers_packing(matmul.a, matmul.b, matmul.add)) {
       return blas::multiply(matmul.a, matmul.b, matmul.c, matmul.add);
     }
   }
