@@ -3,6 +3,7 @@ find_package(Catch2 REQUIRED)
 add_library(test_main STATIC main.cpp)
 target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_main PUBLIC sennit_core Catch2::Catch2 Eigen3::Eigen)
+target_compile_definitions(test_main PUBLIC SENNIT_CATCH2_VERSION=${Catch2_VERSION_MAJOR})
 # Catch2's macros are slow to optimise; the code under test is optimised in its own library.
 target_compile_options(test_main PUBLIC -O0)
 if(SENNIT_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)

@@ -1,7 +1,8 @@
 #pragma once
 
 // Debian 12 has Catch2 2, and later systems have Catch2 3. Tests use what the two share.
-#if __has_include(<catch2/catch_all.hpp>)
+// CMake says which it has found, since a machine may have the headers of both.
+#if SENNIT_CATCH2_VERSION >= 3
 #include <catch2/catch_all.hpp>
 #else
 #include <catch2/catch.hpp>
