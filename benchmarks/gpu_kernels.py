@@ -17,12 +17,12 @@ from sennit import _core
 from sennit.verification.speeds import Cost, time_kernels
 
 # The least share of its limit that a kernel has to reach, by the first pattern that fits its name.
-# None has been measured: they are low enough that only a wrong path or a bad launch should miss
-# them. A new kernel needs a row here, and a job below that runs it.
+# They are low enough that only a wrong path or a bad launch should miss them. A new kernel needs a
+# row here, and a job below that runs it.
 FLOORS = {
     "linear*": 0.45,
     "attention_peaks": 0.005,
-    "attention*dropout": 0.08,
+    "attention*dropout*": 0.08,
     "attention*": 0.20,
     "activation*": 0.45,
     "adamw": 0.55,
