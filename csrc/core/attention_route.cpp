@@ -18,28 +18,26 @@ bool has_own_kernels(const GpuTraits& gpu) { return is_hopper(gpu) || is_blackwe
 
 /// What the backward pass keeps: the sums of dq, each query head's own dk and dv, and to be
 /// deterministic before Blackwell the gradients of all scores.
-std::int64_t backward_bytes(const AttentionShape& s, const GpuTraits& gpu, std::int64_t entries,
-                            bool is_ragged) {
+std::int64_t backward_bytes(const AttentionShape& s, const GpuTraits& gpu) {
   const std::int64_t length = round_up(s.length, kCudnnTile);
   const std::int64_t keys = round_up(s.seen_keys(), kCudnnTile);
-  const std::int64_t rows = is_ragged ? s.rows() : entries * length;
-  const std::int64_t key_rows = is_ragged ? s.key_rows() : entries * keys;
+  const std::int64_t rows = s.sequences * length, key_rows = s.sequences * keys;
   const std::int64_t dim = round_up(s.dim, 32), value_dim = round_up(s.value_dim, 32);
 
   std::int64_t bytes = rows * s.heads * kFloat;
   if (gpu.deterministic && !is_blackwell(gpu)) {
-    bytes += checked_multiply(entries * s.heads * kBf16, length * keys);
+    bytes += checked_multiply(s.sequences * s.heads * kBf16, length * keys);
   } else {
     const int copies = has_own_kernels(gpu) ? 1 : 2;
-    bytes += copies * rows * (is_ragged ? s.dq_stride : s.heads * dim) * kFloat;
+    bytes += copies * rows * s.heads * dim * kFloat;
   }
-  if (s.heads != s.kv_heads) {
-    bytes += key_rows * s.heads * (dim + value_dim) * (is_ragged ? kFloat : kBf16);
-  }
+  if (s.heads != s.kv_heads) bytes += key_rows * s.heads * (dim + value_dim) * kBf16;
   return bytes;
 }
 
 std::string_view objection_to_backward(const AttentionShape& s, const GpuTraits& gpu) {
+  // On an H100 with cuDNN 9.14, the gradient of q was wrong. docs/cuda.md has what is known.
+  if (s.has_documents) return "cuDNN's backward pass for documents has given wrong gradients";
   const bool is_mla = s.dim == 192 && s.value_dim == 128 && gpu.cudnn_version >= 91100;
   if (std::max(s.dim, s.value_dim) > 128 && !is_hopper(gpu) && !(is_blackwell(gpu) && is_mla)) {
     return "cuDNN has no backward pass for such wide heads on this GPU";
@@ -47,22 +45,17 @@ std::string_view objection_to_backward(const AttentionShape& s, const GpuTraits&
   if (s.has_soft_cap && !has_own_kernels(gpu)) {
     return "cuDNN has no backward pass for a soft cap on this GPU";
   }
-  if (s.has_documents && !has_own_kernels(gpu) &&
-      (gpu.architecture >= 120 || gpu.deterministic || s.dim != s.value_dim)) {
-    return "cuDNN has no such backward pass for documents on this GPU";
-  }
   if (gpu.deterministic && is_blackwell(gpu) && gpu.cudnn_version < 91800) {
     return "run.deterministic needs cuDNN 9.18 on this GPU";
   }
   // That kernel may give the keys beyond the last a score of 0 where a modifier does the masking.
-  if (s.has_soft_cap && is_hopper(gpu) && !s.has_documents && s.seen_keys() % kCudnnTile == 64) {
+  if (s.has_soft_cap && is_hopper(gpu) && s.seen_keys() % kCudnnTile == 64) {
     return "cuDNN can give NaN for a soft cap at an odd multiple of 64 keys";
   }
   // It may take what grows with the tokens, and a little of what grows faster.
   const std::int64_t linear = 4 * kFloat * s.key_rows() * s.heads * std::max(s.dim, s.value_dim);
   if (CudnnBatch(s, gpu).library_bytes > linear + kGiB) {
-    return gpu.deterministic ? "cuDNN would need too large a workspace to be deterministic"
-                             : "cuDNN would need too large a workspace for documents";
+    return "cuDNN would need too large a workspace to be deterministic";
   }
   return {};
 }
@@ -84,18 +77,11 @@ CudnnBatch::CudnnBatch(const AttentionShape& s, const GpuTraits& gpu)
     // A sequence may end in padding, which is one more document.
     : entries(s.sequences * (s.has_documents ? ceil_div(s.length, kCudnnTile) + 1 : 1)),
       has_ragged_statistics(s.has_documents && has_own_kernels(gpu)) {
-  const bool is_ragged = has_ragged_statistics && s.dim % 16 == 0 && s.value_dim % 16 == 0;
-  stages_key_gradients = s.is_backward && is_ragged && s.heads != s.kv_heads;
-
   // Each side keeps a few numbers for an entry, and aligns its buffers.
   const std::int64_t small_change = entries * 2 * kKiB + s.heads * kFloat + 64 * kKiB;
   const std::int64_t statistics = has_ragged_statistics ? s.rows() : entries * s.length;
-  staging_bytes = small_change + statistics * s.heads * kFloat;
-  if (stages_key_gradients) {
-    staging_bytes += s.key_rows() * s.kv_heads * (s.dim + s.value_dim) * kBf16;
-  }
-  staging_bytes = round_up(staging_bytes, kKiB);
-  library_bytes = small_change + (s.is_backward ? backward_bytes(s, gpu, entries, is_ragged) : 0);
+  staging_bytes = round_up(small_change + statistics * s.heads * kFloat, kKiB);
+  library_bytes = small_change + (s.is_backward ? backward_bytes(s, gpu) : 0);
 }
 
 AttentionRoute route_attention(const AttentionShape& shape, const GpuTraits& gpu) {

@@ -31,7 +31,6 @@ struct AttentionShape {
   std::int64_t heads = 0, kv_heads = 0, dim = 0, value_dim = 0;
   bool has_documents = false, has_soft_cap = false, has_sinks = false, drops = false;
   bool is_backward = false;
-  std::int64_t dq_stride = 0;  ///< between rows, in the backward pass
 
   std::int64_t rows() const { return sequences * length; }
   std::int64_t key_rows() const { return sequences * key_length; }
@@ -54,15 +53,14 @@ AttentionRoute route_attention(const AttentionShape& shape, const GpuTraits& gpu
 /// The kernel and the reason, as a run's summary and a plan give them.
 std::string describe(const AttentionRoute& route);
 
-/// How a call is put to cuDNN, whose batch is a list of entries: sequences, or else documents.
+/// How a call is put to cuDNN, whose batch is a list of entries: sequences, or in the forward pass
+/// perhaps documents.
 struct CudnnBatch {
   CudnnBatch(const AttentionShape& shape, const GpuTraits& gpu);
 
   std::int64_t entries;
   /// Whether the statistics have a row for each token, or else `length` rows for each entry.
   bool has_ragged_statistics;
-  /// Whether dk and dv pass through dense matrices. cuDNN sizes its own sums by their strides.
-  bool stages_key_gradients;
   /// Bounds on what we keep in the workspace for cuDNN, and on what it asks for itself.
   std::int64_t staging_bytes, library_bytes;
 };

@@ -29,8 +29,7 @@ void follow_route(Workload& work, const AttentionShape& shape, const GpuTraits& 
   // The statistics are staged. Documents are listed first, and our kernel follows for any left
   // over.
   const CudnnBatch batch(shape, gpu);
-  work.other_launches =
-      1 + (batch.stages_key_gradients ? 2 : 0) + (shape.has_documents ? 1 + own_launches : 0);
+  work.other_launches = 1 + (shape.has_documents ? 1 + own_launches : 0);
   work.other_bytes = 2 * static_cast<double>(batch.staging_bytes);
 }
 

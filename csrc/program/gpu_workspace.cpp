@@ -19,7 +19,6 @@ std::optional<AttentionShape> attention_shape(const RoutineStep& step) {
   Shapes in;
   for (const Reference& input : step.inputs) in.push_back(input.view.shape);
   AttentionShape shape = step.op->attention(in, step.attributes);
-  if (shape.is_backward) shape.dq_stride = step.outputs[0].view.stride;
   return shape;
 }
 

@@ -40,6 +40,12 @@ TEST_CASE("one graph of cuDNN's takes any number of documents") {
   check_cudnn(AttentionCase{260, 3, 1, 1, 8}.packed({2, 1, 3, 1, 2}));
 }
 
+TEST_CASE("the backward pass of documents is ours, since cuDNN's was wrong on a GPU") {
+  Rig rig;
+  check_attention_on(rig, AttentionCase{2, 40, 4, 2, 16}.packed({25, 15}));
+  CHECK_THAT(rig.device->description(), mentions("tensor-core kernel (cuDNN's backward pass"));
+}
+
 TEST_CASE("cuDNN's documents combine with the rest of the contract") {
   const AttentionCase packed = AttentionCase{2, 40, 4, 2, 16}.packed({33, 26});
   check_cudnn(packed.in_window(9).with_sinks());

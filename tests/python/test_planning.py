@@ -165,15 +165,19 @@ def test_a_plan_prices_the_attention_that_would_run(sennit):
     own = "attention by Sennit's tensor-core kernel (cuDNN"
     plain, masked = plan(), plan("data.document_mask=true")
     dropping = plan("model.dropout=0.1")
-    assert plain["attention"] == masked["attention"] == ["attention by cuDNN"]
+    assert plain["attention"] == ["attention by cuDNN"]
+    assert masked["attention"] == [
+        f"{own}'s backward pass for documents has given wrong gradients)",
+        "attention by cuDNN",
+    ]
     assert dropping["attention"] == [f"{own}'s dropout depends on the layout)"]
     assert plain["step_seconds"] < masked["step_seconds"] < dropping["step_seconds"]
-    assert masked["room"]["device"] < plain["room"]["device"] < dropping["room"]["device"]
+    assert plain["room"]["device"] < masked["room"]["device"] <= dropping["room"]["device"]
     assert plan("run.precision=fp32")["attention"] == [
         "attention by Sennit's fp32 kernel (the run is in fp32)"
     ]
-    older = plan("data.document_mask=true", cluster="dgx-a100")
-    assert older["attention"][0] == f"{own} would need too large a workspace for documents)"
+    exact = plan("run.deterministic=true", cluster="dgx-a100")
+    assert exact["attention"][0] == f"{own} would need too large a workspace to be deterministic)"
 
 
 def test_a_plan_for_gpus_says_that_it_is_unproven(plan, sennit):

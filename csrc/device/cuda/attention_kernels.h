@@ -7,9 +7,9 @@
 // A backward pass reserves a float for each row and head, and a forward pass nothing.
 namespace sennit::cuda {
 
-/// How many of the first rows of q, and of k, already have their results.
+/// How many of the first rows of q already have their outputs.
 struct RowsDone {
-  std::int64_t queries, keys;
+  std::int64_t queries;
 };
 
 /// Skips the tiles that `done`, which is in device memory or null, says are done.

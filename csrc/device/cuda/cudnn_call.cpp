@@ -20,10 +20,6 @@ class Staging {
   T* take(std::int64_t count) {
     return reinterpret_cast<T*>(std::exchange(next_, next_ + round_up(count * sizeof(T), 256)));
   }
-  template <class T>
-  Matrix<T> take_like(const Matrix<T>& like) {
-    return {take<T>(like.size()), like.rows, like.cols, like.cols};
-  }
   const std::byte* end() const { return next_; }
 
  private:
@@ -67,11 +63,6 @@ CudnnCall::CudnnCall(const operands::AttentionSettings& settings, const Attentio
                .soft_cap = settings.soft_cap} {
   std::ranges::transform(matrices, problem_.strides.begin(), &Matrix<BFloat16>::stride);
   problem_.strides[kStatistics] = shape.heads;
-  if (batch_.stages_key_gradients) {
-    for (const CudnnMatrix gradient : {kDk, kDv}) {
-      problem_.strides[gradient] = matrices[gradient].cols;
-    }
-  }
 }
 
 bool CudnnCall::is_aligned() const {
@@ -87,13 +78,11 @@ void CudnnCall::run(const Queue& queue, const CudnnGraph& graph, const Remaining
   const Queue library{queue.stream, queue.workspace + batch_.staging_bytes};
   CudnnOperands operands;
 
-  Matrices given = matrices_;
-  for (const CudnnMatrix gradient : {kDk, kDv}) {
-    if (batch_.stages_key_gradients) given[gradient] = staging.take_like(given[gradient]);
-    // cuDNN does not write the rows of keys that are in no entry.
-    if (p.is_backward && p.key_rows > p.query_rows) fill(given[gradient], 0)(queue);
+  // cuDNN does not write the rows of keys that are in no entry.
+  if (p.is_backward && p.key_rows > p.query_rows) {
+    for (const CudnnMatrix gradient : {kDk, kDv}) fill(matrices_[gradient], 0)(queue);
   }
-  std::ranges::transform(given, operands.matrices.begin(), &Matrix<BFloat16>::data);
+  std::ranges::transform(matrices_, operands.matrices.begin(), &Matrix<BFloat16>::data);
 
   if (sinks_) {
     operands.sinks = staging.take<float>(p.heads);
@@ -107,7 +96,7 @@ void CudnnCall::run(const Queue& queue, const CudnnGraph& graph, const Remaining
     entries.key_lengths = operands.key_lengths = staging.take<std::int32_t>(p.entries);
     entries.done = staging.take<RowsDone>(1);
     for (int matrix = 0; matrix < kCudnnMatrices; ++matrix) {
-      if (matrix == kStatistics ? !p.has_ragged_statistics : !given[matrix]) continue;
+      if (matrix == kStatistics ? !p.has_ragged_statistics : !matrices_[matrix]) continue;
       operands.offsets[matrix] = staging.take<std::int64_t>(p.entries + 1);
       entries.offsets[matrix] = {operands.offsets[matrix], p.strides[matrix], has_key_rows(matrix)};
     }
@@ -119,11 +108,7 @@ void CudnnCall::run(const Queue& queue, const CudnnGraph& graph, const Remaining
   operands.matrices[kStatistics] = staged.data;
   expect(staging.end() <= library.workspace, "what is staged for cuDNN fits its share");
 
-  if (p.is_backward) {
-    p.has_ragged_statistics
-        ? convert(statistics_, staged)(queue)
-        : spread_statistics(queue, statistics_, entries, p.queries, staged.data);
-  }
+  if (p.is_backward) spread_statistics(queue, statistics_, entries, p.queries, staged.data);
   if (const std::string error = graph.execute(queue.stream, operands, library.workspace);
       !error.empty()) {
     fail("cuDNN could not queue attention: {}", error);
@@ -132,11 +117,6 @@ void CudnnCall::run(const Queue& queue, const CudnnGraph& graph, const Remaining
     p.has_ragged_statistics
         ? convert(staged, statistics_)(queue)
         : collect_statistics(queue, statistics_, entries, p.queries, staged.data);
-  }
-  if (batch_.stages_key_gradients) {
-    for (const CudnnMatrix gradient : {kDk, kDv}) {
-      convert(given[gradient], matrices_[gradient])(queue);
-    }
   }
   if (p.is_packed) rest(library, entries.done);
 }

@@ -64,7 +64,6 @@ template <class T>
 AttentionShape shape_of(const operands::AttentionBackward<T>& op) {
   AttentionShape shape = shape_of<T>(op.settings);
   shape.is_backward = true;
-  shape.dq_stride = op.dq.stride;
   return shape;
 }
 

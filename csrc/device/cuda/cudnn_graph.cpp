@@ -60,9 +60,6 @@ class Builder {
             return cap->backward(graph, dscores, std::make_shared<Tensor_attributes>(bound));
           });
     }
-    if (p_.is_packed) {
-      attributes.set_max_total_seq_len_q(p_.query_rows).set_max_total_seq_len_kv(p_.key_rows);
-    }
     const auto [dq, dk, dv] = graph_.sdpa_backward(input(kQ), input(kK), input(kV), input(kO),
                                                    input(kDo), input(kStatistics), attributes);
     describe(*dq, kDq).set_output(true);

@@ -21,7 +21,8 @@ constexpr bool has_key_rows(int matrix) {
 /// One pass of causal attention in bf16, in which the last query stands at the last key.
 struct CudnnProblem {
   bool is_backward = false, deterministic = false;
-  /// A packed entry is a document, whose lengths and first rows are read on the device.
+  /// A packed entry is a document, whose lengths and first rows are read on the device. Only the
+  /// forward pass has such entries.
   bool is_packed = false;
   /// Otherwise they are dense, by entry, head and position.
   bool has_ragged_statistics = false;

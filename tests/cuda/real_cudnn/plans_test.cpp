@@ -77,7 +77,8 @@ KernelCall call_of(const RoutineStep& step) {
 }
 
 /// Builds the graphs of a compiled layer, and finds the plan's workspace large enough for each.
-void check_job(const ModelShape& shape, BlockOptions options) {
+/// Returns their number.
+int check_job(const ModelShape& shape, BlockOptions options) {
   options.dtype = DType::bf16;
   const auto blocks = compile_blocks(make_model(shape), options);
   int passes = 0;
@@ -87,29 +88,32 @@ void check_job(const ModelShape& shape, BlockOptions options) {
       const Question question = ask(call_of(step), kH100);
       CHECK((attention_shape(step) == question.shape));
       CHECK(question.route.workspace_bytes < gpu_workspace_bytes(routine, {}));
+      if (question.route.kernel != AttentionKernel::cudnn) continue;
       question.check_builds();
       ++passes;
     }
   }
-  CHECK(passes == 2);
+  return passes;
 }
 
-TEST_CASE("cuDNN builds the graphs of SmolLM2-135M on packed chats", "[jobs]") {
-  check_job({.layers = 1, .hidden = 576, .heads = 9, .kv_heads = 3, .head_dim = 64, .ffn = 1536},
-            {.seq_len = 2048, .micro_batch = 16, .document_mask = true});
+TEST_CASE("cuDNN builds the forward graph of SmolLM2-135M on packed chats", "[jobs]") {
+  const ModelShape shape{
+      .layers = 1, .hidden = 576, .heads = 9, .kv_heads = 3, .head_dim = 64, .ffn = 1536};
+  CHECK(check_job(shape, {.seq_len = 2048, .micro_batch = 16, .document_mask = true}) == 1);
 }
 
 TEST_CASE("cuDNN builds the graphs of Qwen2.5-1.5B", "[jobs]") {
-  check_job({.layers = 1, .hidden = 1536, .heads = 12, .kv_heads = 2, .head_dim = 128, .ffn = 8960},
-            {.seq_len = 4096, .micro_batch = 4});
+  const ModelShape shape{
+      .layers = 1, .hidden = 1536, .heads = 12, .kv_heads = 2, .head_dim = 128, .ffn = 8960};
+  CHECK(check_job(shape, {.seq_len = 4096, .micro_batch = 4}) == 2);
 }
 
 const AttentionCase kPlain{2, 1024, 12, 2, 128};
 const AttentionCase kPacked = kPlain.packed({300});
 
 TEST_CASE("cuDNN builds the whole contract in the planned workspace") {
-  const AttentionCase all = kPacked.at(256).in_window(512).capped(30).with_sinks();
-  ask(calls_of(all).forward, kH100).check_builds();
+  const AttentionCase all = kPlain.at(256).in_window(512).capped(30).with_sinks();
+  ask(calls_of(all.packed({300})).forward, kH100).check_builds();
   ask(calls_of(all).backward, kH100).check_builds();
   ask(calls_of(kPlain.in_window(512)).backward, kH100, true).check_builds();
   ask(calls_of(AttentionCase{1, 2048, 8, 8, 192}.with_values(128)).backward, kH100).check_builds();
@@ -117,7 +121,7 @@ TEST_CASE("cuDNN builds the whole contract in the planned workspace") {
 
 TEST_CASE("the kernels for Ampere, which need more, have it planned too") {
   ask(calls_of({2, 1024, 8, 8, 64}).backward, kA100).check_builds();
-  ask(calls_of(kPacked).backward, kA100).check_builds();
+  ask(calls_of(kPacked).forward, kA100).check_builds();
 }
 
 /// A row of the manual's table.
@@ -131,18 +135,15 @@ const std::map<std::string, Row> kRows = {
     {"causal, with grouped heads", {kPlain}},
     {"a window, an offset and sinks", {kPlain.in_window(512).at(200).with_sinks()}},
     {"values of a width of their own", {kPlain.with_values(64)}},
-    {"documents, also with a window and sinks", {kPacked.in_window(512).with_sinks()}},
-    // On sm_120 it takes documents only if q has a matrix to itself, which is rare.
-    {"documents, at an offset", {kPacked.at(200), false, true}},
-    {"documents, with values of their own width", {kPacked.with_values(64)}},
-    {"a soft cap, also with documents and a window", {kPacked.capped(50).in_window(512)}},
+    {"documents, also with a window, an offset and sinks",
+     {kPacked.in_window(512).at(200).with_sinks(), false, true}},
+    {"documents, with a soft cap and values of their own width",
+     {kPacked.capped(50).with_values(64), false, true}},
+    {"a soft cap, also with a window", {kPlain.capped(50).in_window(512)}},
     {"heads of 192, with values of 128", {AttentionCase{2, 1024, 8, 8, 192}.with_values(128)}},
     {"other heads of 136 to 256", {{2, 1024, 8, 4, 256}}},
     {"`run.deterministic`", {kPlain, true}},
-    {"`run.deterministic`, with documents", {kPacked, true}},
     {"`run.deterministic`, on 32 heads of 8,192 tokens", {{1, 8192, 32, 8, 128}, true, true}},
-    {"documents, on 32 heads of 8,192 tokens",
-     {AttentionCase{1, 8192, 32, 8, 128}.packed({300}), false, true}},
     {"heads that are no multiple of 8", {{2, 1024, 8, 4, 36}}},
     {"dropout", {kPlain.dropping(0.1), false, true}},
 };

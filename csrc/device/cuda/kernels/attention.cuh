@@ -117,8 +117,8 @@ class Deltas {
     call.reserve(o.rows * heads * sizeof(float));
   }
 
-  /// Queues the kernel that writes them into the workspace, unless every row is `done`.
-  Matrix<float> find(const Queue& queue, const RowsDone* done = nullptr) const;
+  /// Queues the kernel that writes them into the workspace.
+  Matrix<float> find(const Queue& queue) const;
 
  private:
   Matrix<T> dout_, o_;

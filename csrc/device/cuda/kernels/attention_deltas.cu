@@ -10,8 +10,7 @@ constexpr int kLanes = 8;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    find_deltas(Matrix<T> dout, Matrix<T> o, Matrix<float> deltas, const RowsDone* done) {
-  if (done != nullptr && done->queries >= o.rows) return;
+    find_deltas(Matrix<T> dout, Matrix<T> o, Matrix<float> deltas) {
   const int64_t index = thread_index() / kLanes, row = index / deltas.cols;
   const int head = index % deltas.cols, lane = threadIdx.x % kLanes;
   const int width = static_cast<int>(o.cols) / static_cast<int>(deltas.cols);
@@ -44,10 +43,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 template <class T>
-Matrix<float> Deltas<T>::find(const Queue& queue, const RowsDone* done) const {
+Matrix<float> Deltas<T>::find(const Queue& queue) const {
   const Matrix<float> deltas{reinterpret_cast<float*>(queue.workspace), o_.rows, heads_, heads_};
-  launch(queue, ceil_div(deltas.size() * kLanes, kThreads), find_deltas<T>, dout_, o_, deltas,
-         done);
+  launch(queue, ceil_div(deltas.size() * kLanes, kThreads), find_deltas<T>, dout_, o_, deltas);
   return deltas;
 }
 

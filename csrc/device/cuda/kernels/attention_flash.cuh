@@ -63,17 +63,6 @@ __device__ BlockPlace place_of_block(const operands::AttentionSettings& settings
           static_cast<int>(kQueries ? tiles - 1 - turn : turn) * kRows};
 }
 
-/// Whether another kernel has already given the results of all that this block owns.
-template <Owns kOwns, int kRows>
-__device__ bool is_done(const operands::AttentionSettings& settings, BlockPlace own,
-                        const RowsDone* done) {
-  if (done == nullptr) return false;
-  const int length = kOwns == Owns::queries ? settings.length : settings.key_length;
-  const int end = own.first + kRows < length ? own.first + kRows : length;
-  return int64_t{own.sequence} * length + end <=
-         (kOwns == Owns::queries ? done->queries : done->keys);
-}
-
 /// The whole mask, as the span of positions that each of a block's rows meets. As the bounds never
 /// fall, the first and the last of some rows tell what any of them meets, and what all of them do.
 template <class T>

@@ -13,7 +13,6 @@ namespace sennit::cuda {
 namespace {
 
 struct FlashBackward : BackwardOperands<BFloat16> {
-  const RowsDone* done;
   Scoring scoring{settings};
 };
 
@@ -102,7 +101,6 @@ __global__ void __launch_bounds__(kMmaThreads, 1) flash_query_gradients(FlashBac
   const operands::AttentionSettings& settings = op.settings;
   auto& shared = shared_memory<QueryMemory<T>>();
   const BlockPlace own = place_of_block<Owns::queries, T::kRows>(settings);
-  if (is_done<Owns::queries, T::kRows>(settings, own, op.done)) return;
   const int kv_head = own.head / settings.group;
   shared.own.fetch(op, own);
   shared.mask.template find<Owns::queries>(settings, own);
@@ -133,7 +131,6 @@ __global__ void __launch_bounds__(kMmaThreads, 1) flash_key_gradients(FlashBackw
   const operands::AttentionSettings& settings = op.settings;
   auto& shared = shared_memory<KeyMemory<T>>();
   const BlockPlace own = place_of_block<Owns::keys, T::kRows>(settings);
-  if (is_done<Owns::keys, T::kRows>(settings, own, op.done)) return;
   shared.own.fetch(op, own);
   shared.mask.template find<Owns::keys>(settings, own);
 
@@ -194,7 +191,8 @@ RemainingWork tensor_core_attention(Binding& call,
   const Deltas<BFloat16> deltas(call, op.dout, op.o, op.settings.heads);
   const BackwardLaunch queries = query_pass(op.settings), keys = key_pass(op.settings);
   return [=](const Queue& queue, const RowsDone* done) {
-    const FlashBackward backward{{op, deltas.find(queue, done)}, done};
+    expect(done == nullptr, "no other kernel shares a backward pass");
+    const FlashBackward backward{{op, deltas.find(queue)}};
     keys(queue, backward);
     queries(queue, backward);
   };

@@ -88,7 +88,9 @@ __global__ void __launch_bounds__(kMmaThreads, 1) flash_forward(FlashForward op)
   const operands::AttentionSettings& settings = op.settings;
   auto& shared = shared_memory<ForwardMemory<T>>();
   const BlockPlace own = place_of_block<Owns::queries, T::kRows>(settings);
-  if (is_done<Owns::queries, T::kRows>(settings, own, op.done)) return;
+  const int end = own.first + T::kRows < settings.length ? own.first + T::kRows : settings.length;
+  if (op.done != nullptr && int64_t{own.sequence} * settings.length + end <= op.done->queries)
+    return;
   const int kv_head = own.head / settings.group;
 
   shared.q.fetch(op.q[own]);

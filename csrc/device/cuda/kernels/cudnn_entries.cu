@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
     entries.query_lengths[e] = queries;
     entries.key_lengths[e] = queries > 0 ? static_cast<int>(own_key(row) + queries - key) : 0;
   }
-  if (threadIdx.x == 0) *entries.done = {rest, first_key(rest)};
+  if (threadIdx.x == 0) *entries.done = {rest};
 }
 
 /// Calls `body(ours, index of theirs)` for each of cuDNN's statistics. `ours` is null for a
