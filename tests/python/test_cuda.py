@@ -64,12 +64,13 @@ def test_one_rank_trains_as_the_cpu_does(on_harness):
     models = [*MODELS.values(), deterministic, MODELS["gpt2"] | {"run.precision": "bf16"}]
     cases = [(settings, order) for settings in models for order in ORDERS]
     everything = iter(train_on(1, cases, on_harness))
-    reasons = 2 * ["fp32 kernel"] + 4 * ["attention by cuDNN"] + ["tensor-core kernel"]
-    for settings, reason in zip(models, reasons, strict=True):
+    fp32, cudnn, ours = "Sennit's fp32 kernel", "cuDNN", "Sennit's tensor-core kernel"
+    kernels = [[fp32], [fp32], [cudnn], [cudnn], [ours, cudnn], [cudnn], [ours]]
+    for settings, expected in zip(models, kernels, strict=True):
         outcomes = [next(everything) for _ in ORDERS]
         assert_matches_cpu(outcomes, settings)
-        assert reason in outcomes[0]["summary"]
-        assert outcomes[0]["summary"].count("attention by") == 1
+        summary = outcomes[0]["summary"]
+        assert re.findall(r"attention by (cuDNN|Sennit's \S+ kernel)", summary) == expected
 
 
 @needs_harness
