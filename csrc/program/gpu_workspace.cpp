@@ -18,8 +18,7 @@ std::optional<AttentionShape> attention_shape(const RoutineStep& step) {
   if (step.op->attention == nullptr) return std::nullopt;
   Shapes in;
   for (const Reference& input : step.inputs) in.push_back(input.view.shape);
-  AttentionShape shape = step.op->attention(in, step.attributes);
-  return shape;
+  return step.op->attention(in, step.attributes);
 }
 
 std::int64_t gpu_workspace_bytes(const Routine& routine, const GpuTraits& gpu) {

@@ -172,7 +172,7 @@ def test_a_plan_prices_the_attention_that_would_run(sennit):
     ]
     assert dropping["attention"] == [f"{own}'s dropout depends on the layout)"]
     assert plain["step_seconds"] < masked["step_seconds"] < dropping["step_seconds"]
-    assert plain["room"]["device"] < masked["room"]["device"] <= dropping["room"]["device"]
+    assert plain["room"]["device"] < masked["room"]["device"] == dropping["room"]["device"]
     assert plan("run.precision=fp32")["attention"] == [
         "attention by Sennit's fp32 kernel (the run is in fp32)"
     ]

@@ -108,10 +108,8 @@ Work for_statistics(Matrix<float> ours, const CudnnEntries& entries, int64_t len
 }
 
 struct Spread {
-  /// Hidden rows are still multiplied, so they have to be finite.
-  __device__ void operator()(const float* ours, int64_t index) const {
-    theirs[index] = ours != nullptr ? *ours : 0;
-  }
+  /// The backward pass has whole sequences for entries, so every position exists.
+  __device__ void operator()(const float* ours, int64_t index) const { theirs[index] = *ours; }
   float* theirs;
 };
 
